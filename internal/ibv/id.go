@@ -1,0 +1,199 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/sluice-rdma/sluice/internal/fdwatch"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A cmID is an rdma_cm id on an event channel of its own, so that nothing that
+// blocks on one connection can hold up the events of another.
+type cmID struct {
+	id      *C.struct_sl_rdma_cm_id
+	channel *C.struct_sl_rdma_event_channel
+	watch   fdwatch.Watch
+
+	// mu guards closed. It is held while an event is read, which touches the id
+	// and its QP and so must not overlap their destruction.
+	mu     sync.Mutex
+	closed bool
+	// handling counts the events that have been read and are being acted on.
+	handling sync.WaitGroup
+}
+
+// A cmEvent is a copy of an event that has been acknowledged.
+type cmEvent struct {
+	kind, status int
+	id           *C.struct_sl_rdma_cm_id
+	params       verbs.ConnParams
+}
+
+func (c *cmID) openChannel() error {
+	channel, err := C.sl_rdma_create_event_channel()
+	if channel == nil {
+		return fmt.Errorf("%w; check that the rdma_ucm module is loaded and that /dev/infiniband/rdma_cm is open to this user",
+			callError("rdma_create_event_channel", err))
+	}
+	c.channel = channel
+	if err := syscall.SetNonblock(int(channel.fd), true); err != nil {
+		return callError("fcntl", err)
+	}
+	return nil
+}
+
+// create makes a new id. The caller closes c even if it fails.
+func (c *cmID) create() error {
+	if err := c.openChannel(); err != nil {
+		return err
+	}
+	var id *C.struct_sl_rdma_cm_id
+	if rc, err := C.sl_rdma_create_id(c.channel, &id, nil, C.SL_RDMA_PS_TCP); rc != 0 {
+		return callError("rdma_create_id", err)
+	}
+	c.id = id
+	return nil
+}
+
+// follow passes each event to f from now on.
+func (c *cmID) follow(f func(cmEvent)) (err error) {
+	c.watch, err = fdwatch.Start(int(c.channel.fd), func(bool) {
+		for ev, ok := c.next(); ok; ev, ok = c.next() {
+			f(ev)
+			c.handling.Done()
+		}
+	})
+	return err
+}
+
+func (c *cmID) next() (cmEvent, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return cmEvent{}, false
+	}
+	var raw *C.struct_sl_rdma_cm_event
+	if rc, err := C.sl_rdma_get_cm_event(c.channel, &raw); rc != 0 {
+		if errors.Is(err, syscall.EAGAIN) {
+			return cmEvent{}, false
+		}
+		// The channel is broken, so this is its last event.
+		c.closed = true
+		c.handling.Add(1)
+		errno, _ := errors.AsType[syscall.Errno](err)
+		return cmEvent{kind: channelBroken, status: -int(errno)}, true
+	}
+	defer C.sl_rdma_ack_cm_event(raw)
+	c.handling.Add(1)
+	ev := cmEvent{kind: int(raw.event), status: int(raw.status), id: raw.id}
+	ev.params.ReadDepth = int(min(raw.conn.responder_resources, raw.conn.initiator_depth))
+	if raw.conn.private_data != nil {
+		ev.params.Private = C.GoBytes(raw.conn.private_data, C.int(raw.conn.private_data_len))
+	}
+	return ev, true
+}
+
+// channelBroken is the kind of event that stands for a failure to read one.
+const channelBroken = -1
+
+// silence ends the reading of events.
+func (c *cmID) silence() {
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	c.watch.Stop()
+	c.handling.Wait()
+}
+
+func (c *cmID) close() {
+	c.silence()
+	if c.id != nil {
+		C.sl_rdma_destroy_id(c.id)
+		c.id = nil
+	}
+	if c.channel != nil {
+		C.sl_rdma_destroy_event_channel(c.channel)
+		c.channel = nil
+	}
+}
+
+// cause explains a failure. A negative status is an errno, and a positive one
+// is a reason that InfiniBand defines.
+func (ev cmEvent) cause() error {
+	const noListener, byConsumer = 8, 28
+	switch {
+	case ev.kind == C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL:
+		return fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
+	case ev.kind == channelBroken:
+		return callError("rdma_get_cm_event", syscall.Errno(-ev.status))
+	case ev.status < 0:
+		return syscall.Errno(-ev.status)
+	case ev.status == noListener:
+		return errors.New("nothing listens on that RDMA port")
+	case ev.status == byConsumer:
+		return errors.New("the peer rejected the request")
+	}
+	return fmt.Errorf("rdma_cm gave reason %d", ev.status)
+}
+
+func toSockaddr(ap netip.AddrPort) (*C.struct_sockaddr_storage, error) {
+	storage := new(C.struct_sockaddr_storage)
+	addr := ap.Addr().Unmap()
+	if addr.Is4() {
+		sa := (*syscall.RawSockaddrInet4)(unsafe.Pointer(storage))
+		sa.Family, sa.Port, sa.Addr = syscall.AF_INET, swapPort(ap.Port()), addr.As4()
+		return storage, nil
+	}
+	sa := (*syscall.RawSockaddrInet6)(unsafe.Pointer(storage))
+	sa.Family, sa.Port, sa.Addr = syscall.AF_INET6, swapPort(ap.Port()), addr.As16()
+	zone := addr.Zone()
+	if zone == "" {
+		if addr.IsLinkLocalUnicast() {
+			return nil, fmt.Errorf("link-local address %[1]s needs a zone, as in %[1]s%%eth0", addr)
+		}
+		return storage, nil
+	}
+	index, err := strconv.Atoi(zone)
+	if err != nil {
+		ifi, err := net.InterfaceByName(zone)
+		if err != nil {
+			return nil, fmt.Errorf("zone %q: %w", zone, err)
+		}
+		index = ifi.Index
+	}
+	sa.Scope_id = uint32(index)
+	return storage, nil
+}
+
+func fromSockaddr(storage *C.struct_sockaddr_storage) netip.AddrPort {
+	if storage.ss_family == syscall.AF_INET {
+		sa := (*syscall.RawSockaddrInet4)(unsafe.Pointer(storage))
+		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), swapPort(sa.Port))
+	}
+	sa := (*syscall.RawSockaddrInet6)(unsafe.Pointer(storage))
+	addr := netip.AddrFrom16(sa.Addr).Unmap()
+	if sa.Scope_id != 0 && addr.IsLinkLocalUnicast() {
+		if ifi, err := net.InterfaceByIndex(int(sa.Scope_id)); err == nil {
+			addr = addr.WithZone(ifi.Name)
+		}
+	}
+	return netip.AddrPortFrom(addr, swapPort(sa.Port))
+}
+
+// swapPort converts between host and network order, in either direction.
+func swapPort(port uint16) uint16 {
+	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, port))
+}

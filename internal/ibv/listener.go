@@ -1,0 +1,111 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"syscall"
+	"unsafe"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+type listener struct {
+	cmID
+	addr netip.AddrPort
+}
+
+func (provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
+	l := new(listener)
+	if err := l.bind(addr, v6only); err != nil {
+		l.close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *listener) bind(addr netip.AddrPort, v6only bool) error {
+	sa, err := toSockaddr(addr)
+	if err != nil {
+		return err
+	}
+	if err := l.create(); err != nil {
+		return err
+	}
+	// Left alone, the option follows a setting of the host.
+	var oneFamily C.int
+	if v6only || addr.Addr().Is4() {
+		oneFamily = 1
+	}
+	if rc, err := C.sl_rdma_set_option(l.id, C.SL_RDMA_OPTION_ID, C.SL_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&oneFamily), C.sizeof_int); rc != 0 {
+		return callError("rdma_set_option", err)
+	}
+	if rc, err := C.sl_rdma_bind_addr(l.id, sa); rc != 0 {
+		if errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL) {
+			return fmt.Errorf("%w: no RDMA device has the address %s; \"rdma link\" lists the interfaces that have one", syscall.EADDRNOTAVAIL, addr.Addr())
+		}
+		return callError("rdma_bind_addr", err)
+	}
+	l.addr = fromSockaddr(&l.id.src)
+	return nil
+}
+
+func (l *listener) Addr() netip.AddrPort { return l.addr }
+
+func (l *listener) Port() (verbs.PortInfo, bool, error) {
+	if l.id.verbs == nil {
+		return verbs.PortInfo{}, false, nil
+	}
+	port, err := queryPort(l.id.verbs, int(l.id.port_num))
+	return port, true, err
+}
+
+func (l *listener) Listen(h verbs.ListenHandler) error {
+	// Zero asks for the largest backlog, which counts only unread events.
+	if rc, err := C.sl_rdma_listen(l.id, 0); rc != 0 {
+		return callError("rdma_listen", err)
+	}
+	return l.follow(func(ev cmEvent) {
+		switch ev.kind {
+		case C.SL_RDMA_CM_EVENT_CONNECT_REQUEST:
+			l.request(ev, h)
+		case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
+			h.Failed(ev.cause())
+		}
+	})
+}
+
+// request runs on the event goroutine, because the new id must leave the
+// listener's channel before that is read again or closed.
+func (l *listener) request(ev cmEvent, h verbs.ListenHandler) {
+	e := &endpoint{cmID: cmID{id: ev.id}}
+	err := e.openChannel()
+	if err == nil {
+		if rc, errno := C.sl_rdma_migrate_id(e.id, e.channel); rc != 0 {
+			err = callError("rdma_migrate_id", errno)
+		}
+	}
+	if err != nil {
+		e.close() // which rejects the request
+		h.Dropped(err)
+		return
+	}
+	go func() { // opening a device may hang
+		if err := errors.Join(e.located(), e.follow(e.cmEvent)); err != nil {
+			e.close()
+			h.Dropped(err)
+			return
+		}
+		h.Request(e, ev.params)
+	}()
+}
+
+func (l *listener) Close() error {
+	l.close()
+	return nil
+}

@@ -1,0 +1,16 @@
+//go:build !linux
+
+package pool
+
+import "github.com/sluice-rdma/sluice/internal/verbs"
+
+// mapMemory can use the heap, because these systems have no provider.
+func mapMemory(size int) ([]byte, error) {
+	mem := make([]byte, size+Alignment)
+	return mem[Alignment-verbs.Address(mem)%Alignment:][:size:size], nil
+}
+
+func unmapMemory([]byte) {}
+
+// LockLimit reports that no limit on locked memory applies.
+func LockLimit() (bytes int64, limited bool) { return 0, false }

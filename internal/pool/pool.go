@@ -1,0 +1,254 @@
+// Package pool hands out registered memory within a budget. Package mempool is
+// its public face.
+//
+// Memory comes in slabs, each holding buffers of one size for one device. A
+// slab is mapped and registered when a buffer is needed, and given back after
+// it has been empty for a while.
+package pool
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// Alignment divides the address and the capacity of every buffer.
+const Alignment = 4096
+
+const (
+	maxSlabSize = 1 << 20
+	// An empty slab is given back after one to two of these.
+	idlePeriod = time.Second
+)
+
+// ErrExhausted says that the budget has no room for a buffer.
+var ErrExhausted = errors.New("the memory budget is used up")
+
+// A Pool is safe for concurrent use.
+type Pool struct {
+	borrowers atomic.Int64
+
+	// mu guards the fields below, and those of every class and slab.
+	mu sync.Mutex
+	// pinned is the memory that counts against RLIMIT_MEMLOCK, once for each
+	// registration. unpinned is the memory of slabs that no device pins as a rule.
+	pinned, unpinned ledger
+	classes          map[classKey]*class
+	buffers          int
+	refusals         uint64
+	reaping          bool
+}
+
+// Default is the pool of the process.
+var Default = sync.OnceValue(func() *Pool { return New(0) })
+
+// New returns a pool with the given budget, or the default one for zero.
+func New(limit int64) *Pool {
+	p := &Pool{classes: map[classKey]*class{}}
+	p.SetLimit(limit)
+	return p
+}
+
+type classKey struct {
+	dev  verbs.Device // nil for memory that is registered only when it is used
+	size int
+}
+
+type class struct {
+	classKey
+	ledger *ledger
+	inUse  int
+	// open holds the slabs that have a free buffer. The last is used first.
+	open []*slab
+}
+
+// Reserve returns a buffer that dev can use. It may take the last of the budget,
+// so it is for what a connection cannot do without. size is a multiple of
+// Alignment. With a nil dev, the buffer is registered when a device first needs it.
+func (p *Pool) Reserve(dev verbs.Device, size int) (Buffer, error) {
+	return p.get(classKey{dev, size}, true)
+}
+
+// Borrow is like Reserve, for a buffer that only adds speed. It leaves part of
+// the budget for new connections.
+func (p *Pool) Borrow(dev verbs.Device, size int) (Buffer, bool) {
+	b, err := p.get(classKey{dev, size}, false)
+	return b, err == nil
+}
+
+func (p *Pool) get(key classKey, essential bool) (Buffer, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := p.classes[key]
+	if c == nil {
+		c = &class{classKey: key, ledger: p.ledgerOf(key.dev)}
+		p.classes[key] = c
+	}
+	if len(c.open) == 0 {
+		if err := p.grow(c, essential); err != nil {
+			p.refusals++
+			if essential {
+				err = c.ledger.explain(key.size, err)
+			}
+			return Buffer{}, err
+		}
+	}
+	s := c.open[len(c.open)-1]
+	index := s.free[len(s.free)-1]
+	if s.free = s.free[:len(s.free)-1]; len(s.free) == 0 {
+		c.open = c.open[:len(c.open)-1]
+	}
+	s.idle = false
+	c.inUse++
+	p.buffers++
+	return Buffer{s, index, s.generations[index].Load()}, nil
+}
+
+// grow adds a slab. Its size follows the demand, so that at most an eighth of a
+// class is slack. It drops the lock while the kernel works.
+func (p *Pool) grow(c *class, essential bool) error {
+	count := max(1, min(c.inUse/8, maxSlabSize/c.size))
+	if !c.ledger.admits(count*c.size, essential) {
+		count = 1
+	}
+	if !p.charge(c.ledger, count*c.size, essential) {
+		return ErrExhausted
+	}
+	p.mu.Unlock()
+	s, err := newSlab(p, c, count)
+	p.mu.Lock()
+	if err != nil {
+		c.ledger.used -= int64(count * c.size)
+		c.ledger.refused()
+		return err
+	}
+	c.open = append(c.open, s)
+	return nil
+}
+
+// charge takes n bytes from l, giving back empty slabs first if that helps. It
+// may drop the lock.
+func (p *Pool) charge(l *ledger, n int, essential bool) bool {
+	if !l.admits(n, essential) {
+		p.dropEmpty(true)
+		if !l.admits(n, essential) {
+			return false
+		}
+	}
+	l.used += int64(n)
+	return true
+}
+
+func (p *Pool) put(s *slab, index int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if s.free = append(s.free, index); len(s.free) == 1 {
+		s.class.open = append(s.class.open, s)
+	}
+	s.class.inUse--
+	p.buffers--
+	if s.empty() && !p.reaping {
+		p.reaping = true
+		time.AfterFunc(idlePeriod, p.reap)
+	}
+}
+
+func (p *Pool) reap() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.reaping = false
+	if p.dropEmpty(false) && !p.reaping {
+		p.reaping = true
+		time.AfterFunc(idlePeriod, p.reap)
+	}
+}
+
+// Trim gives back every empty slab at once.
+func (p *Pool) Trim() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.dropEmpty(true)
+}
+
+// dropEmpty gives back the empty slabs: all of them, or those that were empty at
+// the last call too. It reports whether it left any, and may drop the lock.
+func (p *Pool) dropEmpty(all bool) (left bool) {
+	var dropped []*slab
+	for _, c := range p.classes {
+		c.open = slices.DeleteFunc(c.open, func(s *slab) bool {
+			if !s.empty() {
+				return false
+			}
+			if all || s.idle {
+				dropped = append(dropped, s)
+				return true
+			}
+			s.idle, left = true, true
+			return false
+		})
+	}
+	if len(dropped) > 0 {
+		p.mu.Unlock()
+		for _, s := range dropped {
+			s.destroy()
+		}
+		p.mu.Lock()
+	}
+	return left
+}
+
+// Pin registers memory that is not the pool's own, within the budget.
+func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Region, error) {
+	cost := pinCost(dev, mem)
+	p.mu.Lock()
+	ok := cost == 0 || p.charge(&p.pinned, cost, false)
+	if !ok {
+		p.refusals++
+	}
+	p.mu.Unlock()
+	if !ok {
+		return nil, ErrExhausted
+	}
+	r, err := dev.Register(mem, access)
+	if err != nil {
+		p.refund(&p.pinned, cost)
+		return nil, fmt.Errorf("registering %d bytes with %s: %w", len(mem), dev.Name(), err)
+	}
+	return r, nil
+}
+
+// Unpin undoes Pin. If it fails, the memory still counts against the budget.
+func (p *Pool) Unpin(dev verbs.Device, r *verbs.Region) error {
+	err := dev.Deregister(r)
+	if err == nil {
+		p.refund(&p.pinned, pinCost(dev, r.Mem))
+	}
+	return err
+}
+
+func (p *Pool) refund(l *ledger, n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l.used -= int64(n)
+}
+
+// Stats describes a pool at one moment.
+type Stats struct {
+	PinnedBytes, PinnedLimit     int64
+	UnpinnedBytes, UnpinnedLimit int64
+	Buffers                      int
+	Refusals                     uint64
+}
+
+// Stats returns the pool's counters.
+func (p *Pool) Stats() Stats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return Stats{p.pinned.used, p.pinned.limit, p.unpinned.used, p.unpinned.limit, p.buffers, p.refusals}
+}

@@ -1,0 +1,294 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A qp does the work of a device inside Post and Poll.
+type qp struct {
+	out  producer
+	in   consumer
+	bell *doorbell
+
+	caps      verbs.Caps
+	cqDepth   int
+	readDepth int
+	failed    bool
+
+	// The send queue. Work is numbered as it is posted, and holds its slot until
+	// a completion with its number or a later one is polled.
+	issued, retired uint32
+	waiting         fifo.Queue[work] // could not start yet
+	reads           fifo.Queue[work] // started, and wait for their data
+	done            fifo.Queue[completion]
+	unpolled        int // signalled work that has not been polled
+	// sent counts messages, and peerPosted is the last count seen of the peer's receives.
+	sent, peerPosted uint32
+
+	// The receive queue.
+	recvs  fifo.Queue[verbs.RecvWR]
+	posted uint32
+	views  fifo.Queue[uint32] // the position of each view that is still lent
+	// released is the last position written to the control block.
+	released uint32
+
+	// The responder.
+	windows map[uint32]*window
+	serving fifo.Queue[readRequest]
+}
+
+type work struct {
+	verbs.SendWR
+	number uint32
+}
+
+type completion struct {
+	id     uint64
+	number uint32
+	status verbs.Status
+}
+
+func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+	if len(recvs) > 0 {
+		if err := q.postRecvs(recvs); err != nil {
+			return err
+		}
+	}
+	head := q.out.head
+	for i := range sends {
+		if err := q.postSend(&sends[i]); err != nil {
+			return err
+		}
+	}
+	if q.out.head != head {
+		q.wakePeer()
+	}
+	// A device overruns only if all of this completes before a poll.
+	if q.recvs.Len()+q.unpolled > q.cqDepth {
+		return errors.New("the completion queue can overrun")
+	}
+	return nil
+}
+
+var errFailedQP = fmt.Errorf("posting to a failed queue pair: %w", syscall.EINVAL)
+
+func (q *qp) postRecvs(recvs []verbs.RecvWR) error {
+	if q.failed {
+		return errFailedQP
+	}
+	if q.recvs.Len()+len(recvs) > q.caps.RecvDepth {
+		return fmt.Errorf("the receive queue is full: %w", syscall.ENOMEM)
+	}
+	for i := range recvs {
+		q.recvs.Push(recvs[i])
+		if q.views.Len() > 0 {
+			q.views.Pop()
+		}
+	}
+	q.posted += uint32(len(recvs))
+	q.in.ctl.posted.store(q.posted)
+	q.release()
+	return nil
+}
+
+// release gives the peer the part of its ring that is neither unread nor lent.
+func (q *qp) release() {
+	to := q.in.next
+	if q.views.Len() > 0 {
+		to = *q.views.At(0)
+	}
+	if to == q.released {
+		return
+	}
+	q.released = to
+	q.in.ctl.released.store(to)
+	if q.in.ctl.starved.take() {
+		q.wakePeer()
+	}
+}
+
+func (q *qp) wakePeer() {
+	if q.out.ctl.armed.take() {
+		q.bell.ring()
+	}
+}
+
+func (q *qp) postSend(wr *verbs.SendWR) error {
+	size := len(wr.Buf) + len(wr.Tail)
+	switch {
+	case q.failed:
+		return errFailedQP
+	case int(q.issued-q.retired) == q.caps.SendDepth:
+		return fmt.Errorf("the send queue is full: %w", syscall.ENOMEM)
+	case size == 0, wr.Op == verbs.OpSendInline && size > q.caps.InlineSize,
+		wr.Op == verbs.OpSend && size > maxMessageSize, wr.Op == verbs.OpRead && q.readDepth == 0:
+		return fmt.Errorf("posting work of %d bytes: %w", size, syscall.EINVAL)
+	}
+	q.issued++
+	if wr.Signal {
+		q.unpolled++
+	}
+	if q.waiting.Len() > 0 || !q.start(wr, q.issued) {
+		w := work{*wr, q.issued}
+		if w.Op == verbs.OpSendInline {
+			w.Buf, w.Tail = append(append(make([]byte, 0, size), w.Buf...), w.Tail...), nil
+		}
+		q.waiting.Push(w)
+	}
+	return nil
+}
+
+// start executes one work request, unless it has to wait.
+func (q *qp) start(wr *verbs.SendWR, number uint32) bool {
+	status := verbs.Success
+	switch {
+	case q.failed:
+		status = verbs.Flushed
+	case wr.Op == verbs.OpBind:
+		status = q.bind(wr)
+	case wr.Op == verbs.OpSend && !permits(wr.Region, wr.Buf, 0),
+		wr.Op == verbs.OpRead && !permits(wr.Region, wr.Buf, verbs.LocalWrite):
+		status = verbs.LocalProtection
+	case wr.Op == verbs.OpRead:
+		return q.startRead(wr, number)
+	case !q.peerReady():
+		status = verbs.RNRRetryExceeded
+	case !q.put(recordSend, wr.Buf, wr.Tail):
+		return false
+	default:
+		q.sent++
+	}
+	q.complete(wr, number, status)
+	return true
+}
+
+func (q *qp) peerReady() bool {
+	if int32(q.peerPosted-q.sent) <= 0 {
+		q.peerPosted = q.out.ctl.posted.load()
+	}
+	return int32(q.peerPosted-q.sent) > 0
+}
+
+// put adds a record, or else asks the peer to say when there is room.
+func (q *qp) put(kind recordKind, a, b []byte) bool {
+	if q.out.put(kind, a, b) {
+		return true
+	}
+	if q.out.ctl.starved.load() == 0 {
+		q.out.ctl.starved.store(1)
+	}
+	return q.out.put(kind, a, b)
+}
+
+func (q *qp) complete(wr *verbs.SendWR, number uint32, status verbs.Status) {
+	if status != verbs.Success {
+		q.failed = true
+	} else if !wr.Signal {
+		return
+	}
+	q.done.Push(completion{wr.ID, number, status})
+}
+
+func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
+	if !q.failed {
+		next := q.in.next
+		n, err = q.receive(out)
+		busy = q.in.next != next
+	}
+	if q.waiting.Len()+q.serving.Len() > 0 && err == nil {
+		head := q.out.head
+		for q.waiting.Len() > 0 && q.start(&q.waiting.At(0).SendWR, q.waiting.At(0).number) {
+			q.waiting.Pop()
+		}
+		err = q.serve()
+		if q.out.head != head {
+			busy = true
+			q.wakePeer()
+		}
+	}
+	if q.failed = q.failed || err != nil; q.failed {
+		n += q.flush(out[n:])
+	}
+	for ; n < len(out) && q.done.Len() > 0; n++ {
+		c := q.done.Pop()
+		out[n] = verbs.Completion{ID: c.id, Status: c.status}
+		q.unpolled--
+		if int32(c.number-q.retired) > 0 {
+			q.retired = c.number
+		}
+	}
+	return n, busy || n > 0, err
+}
+
+// receive takes at most len(out) records, so that a peer cannot keep it busy.
+func (q *qp) receive(out []verbs.Completion) (n int, err error) {
+	for range out {
+		kind, body, start, err := q.in.get()
+		switch kind {
+		case recordNone:
+			if q.reads.Len() > 0 && err == nil {
+				q.checkRefused()
+			}
+			return n, err
+		case recordSend:
+			if q.recvs.Len() == 0 {
+				return n, errors.New("the peer sent a message with no receive posted")
+			}
+			out[n] = q.deliver(body, start)
+			n++
+		case recordRead:
+			err = q.takeRequest(body)
+			q.release()
+		default:
+			err = q.takeData(body)
+			q.release()
+		}
+		if err != nil || q.failed {
+			return n, err
+		}
+	}
+	return n, nil
+}
+
+func (q *qp) deliver(body []byte, start uint32) verbs.Completion {
+	wr := q.recvs.Pop()
+	c := verbs.Completion{ID: wr.ID}
+	switch {
+	case !permits(wr.Region, wr.Buf, verbs.LocalWrite):
+		c.Status, q.failed = verbs.LocalProtection, true
+	case len(body) > len(wr.Buf):
+		c.Status, q.failed = verbs.LocalLengthError, true
+	default:
+		c.Size, c.View = len(body), body
+		q.views.Push(start)
+	}
+	return c
+}
+
+// flush completes what a failed QP still holds. Receives come only after the
+// send that failed, whose status is the one that says why.
+func (q *qp) flush(out []verbs.Completion) (n int) {
+	for _, queue := range [...]*fifo.Queue[work]{&q.reads, &q.waiting} {
+		for queue.Len() > 0 {
+			w := queue.Pop()
+			q.complete(&w.SendWR, w.number, verbs.Flushed)
+		}
+	}
+	for ; q.done.Len() == 0 && n < len(out) && q.recvs.Len() > 0; n++ {
+		out[n] = verbs.Completion{ID: q.recvs.Pop().ID, Status: verbs.Flushed}
+	}
+	return n
+}
+
+func (q *qp) Arm() error {
+	q.bell.expect()
+	q.in.ctl.armed.store(1)
+	return nil
+}
+
+func (q *qp) Trim() { q.out.trim() }

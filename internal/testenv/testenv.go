@@ -1,0 +1,71 @@
+// Package testenv tells tests which fabric they run on, and checks for leaks.
+package testenv
+
+import (
+	"context"
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A Fabric is something that Sluice's own transports can run on.
+type Fabric struct {
+	Name    string // shm, rxe or siw
+	Network string // shm or rdma
+	Host    string // a local IPv4 address on it
+	Host6   string // a local IPv6 address on it
+}
+
+// Current returns the software RDMA device inside lab/rdma-vm, and shm elsewhere.
+func Current() Fabric {
+	if name := os.Getenv("VM_FABRIC"); name != "" && os.Getenv("RDMA_ADDR") != "" {
+		return Fabric{name, "rdma", os.Getenv("RDMA_ADDR"), os.Getenv("RDMA_ADDR6")}
+	}
+	return Fabric{"shm", "shm", "127.0.0.1", "::1"}
+}
+
+// InVM reports whether the test runs in the emulated guest, which is slow.
+func InVM() bool { return Current().Network == "rdma" }
+
+// AnyPort returns an address to listen on.
+func (f Fabric) AnyPort() string { return net.JoinHostPort(f.Host, "0") }
+
+// Provider returns the fabric's provider. A missing one fails the test.
+func (f Fabric) Provider(t testing.TB) verbs.Provider {
+	t.Helper()
+	open := backend.SHM
+	if f.Network == "rdma" {
+		open = backend.RDMA
+	}
+	p, err := open(context.Background())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return p
+}
+
+// Patience is how long a test waits for something that must happen. It is no
+// measure of speed.
+const Patience = 60 * time.Second
+
+// Eventually fails the test unless check returns nil within Patience.
+func Eventually(t testing.TB, check func() error) {
+	t.Helper()
+	if err := poll(check); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func poll(check func() error) error {
+	deadline := time.Now().Add(Patience)
+	for pause := 100 * time.Microsecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		if err := check(); err == nil || time.Now().After(deadline) {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}
