@@ -1,0 +1,95 @@
+//go:build cross
+
+package sluice
+
+import (
+	"fmt"
+	"go/importer"
+	"go/token"
+	"go/types"
+	"io"
+	"maps"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// TestSameAPI compiles the library for five platforms, so it runs only under
+// the tag that "make test-cross" sets.
+func TestSameAPI(t *testing.T) {
+	want := exportedAPI(t, "CGO_ENABLED=1")
+	if len(want) == 0 {
+		t.Fatal("found no exported name")
+	}
+	for _, target := range []string{"linux/amd64", "linux/386", "darwin/arm64", "windows/amd64"} {
+		goos, goarch, _ := strings.Cut(target, "/")
+		got := exportedAPI(t, "CGO_ENABLED=0", "GOOS="+goos, "GOARCH="+goarch)
+		for _, line := range missingFrom(got, want) {
+			t.Errorf("%s without cgo lacks: %s", target, line)
+		}
+		for _, line := range missingFrom(want, got) {
+			t.Errorf("%s without cgo adds: %s", target, line)
+		}
+	}
+}
+
+// An api holds one line for each exported name, field and method.
+type api map[string]bool
+
+func missingFrom(have, want api) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(want)), func(line string) bool { return have[line] })
+}
+
+func exportedAPI(t *testing.T, env ...string) api {
+	list := exec.Command("go", "list", "-export", "-f", "{{.ImportPath}} {{.Name}} {{.Export}}", "./...")
+	list.Env = append(os.Environ(), env...)
+	list.Stderr = os.Stderr
+	out, err := list.Output()
+	if err != nil {
+		t.Fatalf("go list with %v: %v", env, err)
+	}
+	found := api{}
+	for line := range strings.Lines(string(out)) {
+		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), " ", 3)
+		path, name, export := fields[0], fields[1], fields[2]
+		if name == "main" || under(path, module+"/internal") {
+			continue
+		}
+		open := func(string) (io.ReadCloser, error) { return os.Open(export) }
+		pkg, err := importer.ForCompiler(token.NewFileSet(), "gc", open).Import(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, name := range pkg.Scope().Names() {
+			if token.IsExported(name) {
+				found.add(pkg.Scope().Lookup(name))
+			}
+		}
+	}
+	return found
+}
+
+func (a api) add(object types.Object) {
+	if _, isType := object.(*types.TypeName); !isType {
+		a[object.String()] = true
+		return
+	}
+	typ := object.Type()
+	if fields, ok := typ.Underlying().(*types.Struct); ok {
+		a[fmt.Sprintf("type %v struct", typ)] = true
+		for field := range fields.Fields() {
+			if field.Exported() {
+				a[fmt.Sprintf("%v: %v", typ, field)] = true
+			}
+		}
+	} else {
+		a[fmt.Sprintf("type %v %v", typ, typ.Underlying())] = true
+	}
+	for method := range types.NewMethodSet(types.NewPointer(typ)).Methods() {
+		if method.Obj().Exported() {
+			a[fmt.Sprintf("%v: method %s %v", typ, method.Obj().Name(), method.Type())] = true
+		}
+	}
+}

@@ -1,0 +1,8 @@
+// Package sluice is the root of Sluice, an RDMA messaging transport for Go. It
+// exports nothing.
+//
+// Most programs need only [github.com/sluice-rdma/sluice/conn], whose Listen
+// and Dial give a net.Conn that runs on RDMA, on shared memory or on TCP.
+// [github.com/sluice-rdma/sluice/device] describes the machine's RDMA devices,
+// and [github.com/sluice-rdma/sluice/mempool] lends registered memory.
+package sluice

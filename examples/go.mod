@@ -1,0 +1,7 @@
+module github.com/sluice-rdma/sluice/examples
+
+go 1.26.0
+
+require github.com/sluice-rdma/sluice v0.0.0
+
+replace github.com/sluice-rdma/sluice => ../

@@ -1,0 +1,137 @@
+package sluice
+
+import (
+	"fmt"
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/sluice-rdma/sluice"
+
+// layers lists the library from the top down. A package may import only from
+// the rows below its own.
+var layers = [][]string{
+	{"netpollconn", "rpc"},
+	{"conn"},
+	{"internal/stream"},
+	{"internal/cm"},
+	{"internal/rcqp"},
+	{"mempool", "device"},
+	{"internal/backend"},
+	{"internal/pool", "internal/survey"},
+	{"internal/ibv", "internal/shm"},
+	{"internal/verbs"},
+	{"internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/race"},
+}
+
+// testSupport lists the packages that exist for tests. They may import any
+// layer, and no layer may import them.
+var testSupport = []string{"internal/testenv"}
+
+const cgoPackage = "internal/ibv"
+
+func layerOf(pkg string) int {
+	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, pkg) })
+}
+
+func under(pkg string, roots ...string) bool {
+	return slices.ContainsFunc(roots, func(root string) bool {
+		return pkg == root || strings.HasPrefix(pkg, root+"/")
+	})
+}
+
+// checkImport judges one import of a file, named by its path in the repository.
+func checkImport(file, imported string) error {
+	pkg := path.Dir(file)
+	if imported == "C" && !under(pkg, cgoPackage) {
+		return fmt.Errorf("%s uses cgo, which belongs in %s", file, cgoPackage)
+	}
+	target, ours := strings.CutPrefix(imported, module+"/")
+	switch {
+	case !ours:
+	case under(pkg, "bench", "examples"):
+		if under(target, "internal") {
+			return fmt.Errorf("%s imports %s, but may use public packages only", file, target)
+		}
+	case strings.HasSuffix(file, "_test.go"), under(pkg, "cmd"), under(pkg, testSupport...):
+	case layerOf(pkg) < 0:
+		return fmt.Errorf("%s is in no layer; add it to imports_test.go", pkg)
+	case layerOf(target) <= layerOf(pkg):
+		return fmt.Errorf("%s imports %s, which is not in a layer below it", file, target)
+	}
+	return nil
+}
+
+// The files are parsed one by one, so that build constraints hide none of them.
+func TestImportsRunDownward(t *testing.T) {
+	checked := 0
+	err := filepath.WalkDir(".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		name = filepath.ToSlash(name)
+		if entry.IsDir() {
+			if name == "build" || entry.Name() == "testdata" || name != "." && entry.Name()[0] == '.' {
+				return filepath.SkipDir
+			}
+			return nil
+		}
+		switch path.Ext(name) {
+		case ".c", ".h":
+			if !under(name, cgoPackage) {
+				t.Errorf("%s is C, which belongs in %s", name, cgoPackage)
+			}
+		case ".go":
+			file, err := parser.ParseFile(token.NewFileSet(), name, nil, parser.ImportsOnly)
+			if err != nil {
+				return err
+			}
+			for _, spec := range file.Imports {
+				imported, err := strconv.Unquote(spec.Path.Value)
+				if err != nil {
+					return err
+				}
+				if err := checkImport(name, imported); err != nil {
+					t.Error(err)
+				}
+				checked++
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if checked == 0 {
+		t.Fatal("found no import to check")
+	}
+}
+
+func TestImportRules(t *testing.T) {
+	for _, c := range []struct {
+		file, imported string
+		allowed        bool
+	}{
+		{"conn/a.go", module + "/internal/verbs", true},
+		{"conn/a.go", module + "/rpc", false},
+		{"conn/a.go", module + "/internal/testenv", false},
+		{"conn/a_test.go", module + "/internal/testenv", true},
+		{"internal/shm/a.go", module + "/internal/ibv", false},
+		{"internal/unlisted/a.go", module + "/internal/verbs", false},
+		{"internal/ibv/a.go", "C", true},
+		{"internal/shm/a.go", "C", false},
+		{"examples/quickstart/a.go", module + "/conn", true},
+		{"bench/a_test.go", module + "/internal/verbs", false},
+	} {
+		if err := checkImport(c.file, c.imported); (err == nil) != c.allowed {
+			t.Errorf("%s importing %s: got %v, want allowed = %v", c.file, c.imported, err, c.allowed)
+		}
+	}
+}
