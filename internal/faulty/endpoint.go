@@ -1,0 +1,103 @@
+package faulty
+
+import (
+	"fmt"
+	"syscall"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// An Endpoint is a verbs.Endpoint with switches, which any goroutine may turn
+// at any time.
+type Endpoint struct {
+	verbs.Endpoint
+	provider *Provider
+	cqDepth  int
+
+	silent, readsFail, disconnected atomic.Bool
+}
+
+// Silence loses everything that the endpoint sends from now on, with no error,
+// and holds back its completions and events. Disconnect still flushes the QP,
+// and the peer does learn of that.
+func (e *Endpoint) Silence() { e.silent.Store(true) }
+
+// FailReads ends the next READ with RetryExceeded, and flushes the sends after it.
+func (e *Endpoint) FailReads() { e.readsFail.Store(true) }
+
+// Device implements verbs.Endpoint.
+func (e *Endpoint) Device() verbs.Device { return device{e.Endpoint.Device(), &e.provider.profile} }
+
+// Port implements verbs.Endpoint.
+func (e *Endpoint) Port() (verbs.PortInfo, error) {
+	port, err := e.Endpoint.Port()
+	return e.provider.profile.port(port), err
+}
+
+// CreateCQ implements verbs.Endpoint.
+func (e *Endpoint) CreateCQ(depth int) (int, error) {
+	limit := e.provider.profile.CQDepthLimit
+	granted, err := e.Endpoint.CreateCQ(lower(depth, limit))
+	e.cqDepth = lower(granted, limit)
+	return e.cqDepth, err
+}
+
+// CreateQP implements verbs.Endpoint.
+func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.Caps, error) {
+	profile := &e.provider.profile
+	allowed := profile.caps(want)
+	if allowed.InlineSize != want.InlineSize || allowed != want && !profile.LowersDepth {
+		return nil, verbs.Caps{}, fmt.Errorf("creating a QP: %w", syscall.EINVAL)
+	}
+	inner, granted, err := e.Endpoint.CreateQP(allowed, handler{h, e})
+	if err != nil {
+		return nil, verbs.Caps{}, err
+	}
+	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted)}
+	return q, q.caps, nil
+}
+
+// Connect implements verbs.Endpoint.
+func (e *Endpoint) Connect(p verbs.ConnParams) error { return e.greet(p, e.Endpoint.Connect) }
+
+// Accept implements verbs.Endpoint.
+func (e *Endpoint) Accept(p verbs.ConnParams) error { return e.greet(p, e.Endpoint.Accept) }
+
+func (e *Endpoint) greet(p verbs.ConnParams, send func(verbs.ConnParams) error) error {
+	record(e.provider, &e.provider.readDepths, p.ReadDepth)
+	if lower(p.ReadDepth, e.provider.profile.ReadDepthLimit) != p.ReadDepth {
+		return fmt.Errorf("a READ depth of %d: %w", p.ReadDepth, syscall.EINVAL)
+	}
+	if p.ReadDepth == 0 {
+		e.FailReads()
+	}
+	if e.silent.Load() {
+		return nil
+	}
+	return send(p)
+}
+
+// Disconnect implements verbs.Endpoint.
+func (e *Endpoint) Disconnect() {
+	e.disconnected.Store(true)
+	e.Endpoint.Disconnect()
+}
+
+type handler struct {
+	inner    verbs.Handler
+	endpoint *Endpoint
+}
+
+func (h handler) Completions() {
+	if !h.endpoint.silent.Load() {
+		h.inner.Completions()
+	}
+}
+
+func (h handler) Event(ev verbs.Event) {
+	if !h.endpoint.silent.Load() {
+		h.inner.Event(ev)
+	}
+}

@@ -1,0 +1,81 @@
+// Package faulty wraps a provider so that it has the limits and the faults of
+// real devices, which neither shm nor the kernel's software RDMA has. Only tests
+// import it.
+package faulty
+
+import "github.com/sluice-rdma/sluice/internal/verbs"
+
+// A Profile says how a device differs from the one that is wrapped. The zero
+// value changes nothing, and a limit of zero is no limit.
+type Profile struct {
+	// InlineLimit is the inline size above which CreateQP gives EINVAL, or
+	// NoInline. As on hardware, Limits does not show it.
+	InlineLimit int
+	// QueueDepthLimit is the depth above which CreateQP gives EINVAL. Limits does
+	// not show it.
+	QueueDepthLimit int
+	// LowersDepth makes CreateQP grant QueueDepthLimit instead of failing.
+	LowersDepth bool
+	// CQDepthLimit is the most that CreateCQ grants. Limits does not show it.
+	CQDepthLimit int
+	// ReadDepthLimit is the depth above which Connect and Accept give EINVAL.
+	// Limits shows it.
+	ReadDepthLimit int
+	// CopiesViews puts each message in the posted buffer, as a DMA engine does.
+	CopiesViews bool
+
+	// EditLimits changes what the device says of itself, and nothing that it does.
+	EditLimits func(*verbs.Limits)
+	// EditPort changes what each port says of itself.
+	EditPort func(*verbs.PortInfo)
+
+	// SickDevices are listed before the real ones.
+	SickDevices []SickDevice
+	// ListingHangs blocks Devices until Provider.Release.
+	ListingHangs bool
+	// OpeningHangs blocks Resolve and Bind until Provider.Release, whatever the
+	// context says.
+	OpeningHangs bool
+}
+
+// NoInline is the InlineLimit of a device that cannot send inline.
+const NoInline = -1
+
+// A SickDevice is one that cannot be queried.
+type SickDevice struct {
+	Name string
+	// Hangs blocks Query until Provider.Release. With or without it, Query ends
+	// with EBUSY.
+	Hangs bool
+}
+
+func (p *Profile) limits(l verbs.Limits) verbs.Limits {
+	l.MaxReadDepth = lower(l.MaxReadDepth, p.ReadDepthLimit)
+	if p.EditLimits != nil {
+		p.EditLimits(&l)
+	}
+	return l
+}
+
+func (p *Profile) port(port verbs.PortInfo) verbs.PortInfo {
+	if p.EditPort != nil {
+		p.EditPort(&port)
+	}
+	return port
+}
+
+// caps returns c within the limits.
+func (p *Profile) caps(c verbs.Caps) verbs.Caps {
+	return verbs.Caps{
+		SendDepth:  lower(c.SendDepth, p.QueueDepthLimit),
+		RecvDepth:  lower(c.RecvDepth, p.QueueDepthLimit),
+		InlineSize: lower(c.InlineSize, p.InlineLimit),
+	}
+}
+
+func lower(n, limit int) int {
+	if limit == 0 {
+		return n
+	}
+	return min(n, max(limit, 0))
+}

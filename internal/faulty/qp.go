@@ -1,0 +1,122 @@
+package faulty
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A qp keeps its own account of both queues. It numbers the work itself, because
+// a failed completion does not say which queue it is from.
+type qp struct {
+	verbs.QP
+	endpoint *Endpoint
+	caps     verbs.Caps
+
+	lastNumber uint64
+	recvs      fifo.Queue[verbs.RecvWR]
+	sends      []slot
+	// withheld holds the completions of sends that the wrapped QP never got.
+	withheld fifo.Queue[verbs.Completion]
+	failed   bool
+}
+
+// recvNumber is the number of every receive, since they complete in order.
+const recvNumber = 0
+
+type slot struct {
+	number, id uint64
+	signal     bool
+}
+
+func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+	if err := q.admit(recvs, sends); err != nil {
+		p := q.endpoint.provider
+		return record(p, &p.violations, err)
+	}
+	recvs = slices.Clone(recvs)
+	for i := range recvs {
+		q.recvs.Push(recvs[i])
+		recvs[i].ID = recvNumber
+	}
+	var passed []verbs.SendWR
+	for _, wr := range sends {
+		q.lastNumber++
+		q.sends = append(q.sends, slot{q.lastNumber, wr.ID, wr.Signal})
+		wr.ID = q.lastNumber
+		switch {
+		case q.failed || q.endpoint.silent.Load():
+			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.Flushed})
+		case wr.Op == verbs.OpRead && q.endpoint.readsFail.Load():
+			q.failed = true
+			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.RetryExceeded})
+		default:
+			passed = append(passed, wr)
+		}
+	}
+	return q.QP.Post(recvs, passed)
+}
+
+// admit counts unsignalled sends against the CQ too, because a flush completes them.
+func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+	nr, ns := q.recvs.Len()+len(recvs), len(q.sends)+len(sends)
+	switch {
+	case nr > q.caps.RecvDepth:
+		return fmt.Errorf("%d receives in a queue of %d: %w", nr, q.caps.RecvDepth, syscall.ENOMEM)
+	case ns > q.caps.SendDepth:
+		return fmt.Errorf("%d sends in a queue of %d: %w", ns, q.caps.SendDepth, syscall.ENOMEM)
+	case nr+ns > q.endpoint.cqDepth:
+		return fmt.Errorf("%d receives and %d sends can overrun a CQ of %d: %w", nr, ns, q.endpoint.cqDepth, syscall.EOVERFLOW)
+	}
+	for _, wr := range sends {
+		if size := len(wr.Buf) + len(wr.Tail); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
+			return fmt.Errorf("%d bytes inline, where %d were granted: %w", size, q.caps.InlineSize, syscall.EINVAL)
+		}
+	}
+	return nil
+}
+
+func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
+	if q.endpoint.silent.Load() && !q.endpoint.disconnected.Load() {
+		return 0, false, nil
+	}
+	n, busy, err = q.QP.Poll(out)
+	for ; n < len(out) && q.withheld.Len() > 0; n++ {
+		out[n] = q.withheld.Pop()
+	}
+	kept := out[:0]
+	for _, c := range out[:n] {
+		if c.ID == recvNumber {
+			kept = append(kept, q.endRecv(c))
+		} else if id, held := q.endSend(c.ID); held {
+			c.ID = id
+			kept = append(kept, c)
+		}
+	}
+	return len(kept), busy || n > 0, err
+}
+
+func (q *qp) endRecv(c verbs.Completion) verbs.Completion {
+	wr := q.recvs.Pop()
+	c.ID = wr.ID
+	if c.View != nil && q.endpoint.provider.profile.CopiesViews {
+		copy(wr.Buf, c.View)
+		c.View = nil
+	}
+	return c
+}
+
+// endSend frees a send's slot, and those of the unsignalled sends before it. It
+// finds none for one of those whose flush was overtaken by a later one.
+func (q *qp) endSend(number uint64) (id uint64, held bool) {
+	q.sends = slices.DeleteFunc(q.sends, func(s slot) bool {
+		if s.number == number {
+			id, held = s.id, true
+		}
+		return s.number == number || s.number < number && !s.signal
+	})
+	return id, held
+}
