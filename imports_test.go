@@ -28,12 +28,12 @@ var layers = [][]string{
 	{"internal/pool", "internal/survey"},
 	{"internal/ibv", "internal/shm"},
 	{"internal/verbs"},
-	{"internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/race"},
+	{"internal/coarse", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/race"},
 }
 
 // testSupport lists the packages that exist for tests. They may import any
 // layer, and no layer may import them.
-var testSupport = []string{"internal/testenv"}
+var testSupport = []string{"internal/faulty", "internal/testenv"}
 
 const cgoPackage = "internal/ibv"
 
