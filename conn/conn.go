@@ -1,0 +1,193 @@
+package conn
+
+import (
+	"io"
+	"net"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/cm"
+	"github.com/sluice-rdma/sluice/internal/stream"
+)
+
+type handle = stream.Handle
+
+// A Conn is a connection on any transport. It implements [net.Conn], and is safe
+// for concurrent use: concurrent Writes do not interleave.
+//
+// io.EOF is bare and means that the peer ended its stream in order. Every other
+// error is a [*net.OpError]. A lost peer matches syscall.ECONNRESET.
+type Conn struct {
+	// A Conn has a stream or else a socket.
+	handle
+	tcp *net.TCPConn
+
+	network       string
+	transport     Transport
+	local, remote net.Addr
+	cleanup       runtime.Cleanup
+}
+
+func newTCPConn(network string, tcp *net.TCPConn) *Conn {
+	return &Conn{tcp: tcp, network: network, transport: TCP, local: tcp.LocalAddr(), remote: tcp.RemoteAddr()}
+}
+
+func newStreamConn(network string, t Transport, link *cm.Link, cfg stream.Config) *Conn {
+	ep := link.QP.Endpoint()
+	s := stream.New(link, cfg)
+	c := &Conn{
+		handle: stream.NewHandle(s), network: network, transport: t,
+		local: net.TCPAddrFromAddrPort(ep.LocalAddr()), remote: net.TCPAddrFromAddrPort(ep.RemoteAddr()),
+	}
+	// As with a socket, a connection that the program has lost track of is closed.
+	c.cleanup = runtime.AddCleanup(c, func(s *stream.Stream) { go s.Close() }, s) //nolint:errcheck // nobody is left to tell
+	return c
+}
+
+// wrap gives an error of the stream the shape that package net's have. Calling
+// it after the stream's method also keeps c, and so the stream, from its cleanup.
+func (c *Conn) wrap(op string, err error) error {
+	if runtime.KeepAlive(c); err == nil || err == io.EOF {
+		return err
+	}
+	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
+}
+
+// Transport returns what carries the connection. It never changes.
+func (c *Conn) Transport() Transport { return c.transport }
+
+// LocalAddr returns a [*net.TCPAddr], which the caller must not change.
+func (c *Conn) LocalAddr() net.Addr { return c.local }
+
+// RemoteAddr returns a [*net.TCPAddr], which the caller must not change.
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+// Read implements [net.Conn]. Bytes that arrived before the peer was lost are
+// still returned.
+func (c *Conn) Read(p []byte) (int, error) {
+	if c.tcp != nil {
+		return c.tcp.Read(p)
+	}
+	n, err := stream.Of(c).Read(p)
+	return n, c.wrap("read", err)
+}
+
+// Write implements [net.Conn]. After a timeout, the count is exact and the
+// caller may go on from there. Nothing touches p once Write has returned.
+func (c *Conn) Write(p []byte) (int, error) {
+	if c.tcp != nil {
+		return c.tcp.Write(p)
+	}
+	n, err := stream.Of(c).Write(p)
+	return n, c.wrap("write", err)
+}
+
+// WriteBuffers writes the slices in order, as one Write and in as few messages
+// as it can. It leaves bufs unchanged. Use it in place of [net.Buffers.WriteTo],
+// which makes one Write for each slice on all but package net's own types.
+func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
+	if c.tcp != nil {
+		consumed := net.Buffers(slices.Clone(bufs))
+		return consumed.WriteTo(c.tcp)
+	}
+	n, err := stream.Of(c).WriteBuffers(bufs)
+	return n, c.wrap("write", err)
+}
+
+// ReadFrom implements [io.ReaderFrom]. On RDMA it reads a file straight into
+// registered memory, and on TCP it uses sendfile or splice where package net does.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	if c.tcp != nil {
+		return c.readFromTCP(r)
+	}
+	n, readErr, writeErr := stream.Of(c).ReadFrom(r)
+	if writeErr != nil {
+		return n, c.wrap("readfrom", writeErr)
+	}
+	return n, c.wrap("readfrom", readErr)
+}
+
+// readFromTCP unwraps r, because package net splices only from its own types.
+func (c *Conn) readFromTCP(r io.Reader) (int64, error) {
+	limited, isLimited := r.(*io.LimitedReader)
+	if isLimited {
+		r = limited.R
+	}
+	if src, ok := r.(*Conn); ok && src.tcp != nil {
+		r = src.tcp
+	}
+	if !isLimited {
+		return c.tcp.ReadFrom(r)
+	}
+	inner := &io.LimitedReader{R: r, N: limited.N}
+	defer func() { limited.N = inner.N }()
+	return c.tcp.ReadFrom(inner)
+}
+
+// WriteTo implements [io.WriterTo].
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	if c.tcp != nil {
+		if dst, ok := w.(*Conn); ok && dst.tcp != nil {
+			w = dst.tcp
+		}
+		return c.tcp.WriteTo(w)
+	}
+	n, readErr, writeErr := stream.Of(c).WriteTo(w)
+	if writeErr != nil {
+		return n, c.wrap("writeto", writeErr)
+	}
+	return n, c.wrap("writeto", readErr)
+}
+
+// Close ends the connection and every blocked call. Except on TCP, it waits until
+// the peer's library has all the bytes that were written, whether or not the
+// peer's application reads them, so the process may exit right after. It fails if
+// that takes longer than [Config.CloseTimeout].
+func (c *Conn) Close() error {
+	if c.tcp != nil {
+		return c.tcp.Close()
+	}
+	c.cleanup.Stop()
+	return c.wrap("close", stream.Of(c).Close())
+}
+
+// CloseWrite ends the outgoing stream. The peer reads what was written, and then io.EOF.
+func (c *Conn) CloseWrite() error {
+	if c.tcp != nil {
+		return c.tcp.CloseWrite()
+	}
+	return c.wrap("close", stream.Of(c).CloseWrite())
+}
+
+// CloseRead ends the incoming stream, so that Read returns io.EOF.
+func (c *Conn) CloseRead() error {
+	if c.tcp != nil {
+		return c.tcp.CloseRead()
+	}
+	return c.wrap("close", stream.Of(c).CloseRead())
+}
+
+// SetDeadline implements [net.Conn].
+func (c *Conn) SetDeadline(t time.Time) error {
+	if c.tcp != nil {
+		return c.tcp.SetDeadline(t)
+	}
+	return c.wrap("set", stream.Of(c).SetDeadline(t))
+}
+
+// SetReadDeadline implements [net.Conn].
+func (c *Conn) SetReadDeadline(t time.Time) error {
+	if c.tcp != nil {
+		return c.tcp.SetReadDeadline(t)
+	}
+	return c.wrap("set", stream.Of(c).SetReadDeadline(t))
+}
+
+// SetWriteDeadline implements [net.Conn].
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	if c.tcp != nil {
+		return c.tcp.SetWriteDeadline(t)
+	}
+	return c.wrap("set", stream.Of(c).SetWriteDeadline(t))
+}

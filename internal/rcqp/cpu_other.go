@@ -1,0 +1,7 @@
+//go:build !linux
+
+package rcqp
+
+func yieldThread() {}
+
+func hasCPUQuota() bool { return false }

@@ -1,0 +1,92 @@
+package rcqp
+
+import "fmt"
+
+// The smallest queues that work, and the largest that a frame can describe.
+const (
+	MinRecvDepth = 3
+	MinSendDepth = 1
+	MaxDepth     = 64
+)
+
+// credits is the rule that keeps a SEND from ever meeting an empty receive
+// queue. It does no I/O, so that a test can explore all of its states.
+//
+//  1. Every frame costs one credit, and returns all that are owed. A credit is
+//     owed once its receive is posted again.
+//  2. The last credit is spent only on a frame that returns at least one.
+//  3. A frame is sent just to return credits only when max(2, depth/2) are owed.
+//
+// By rule 2, the two ends are never both without credit. By rule 3, a frame that
+// only returns credits is not answered by another. All counts run from the start
+// of the connection, and wrap.
+type credits struct {
+	// Our receives: posted, made known to the peer, and filled.
+	posted, announced, filled uint16
+	threshold                 uint16
+	// The peer's receives: made known to us, and used.
+	granted, spent uint16
+	peerDepth      uint16
+}
+
+func newCredits(depth, peerDepth int) credits {
+	return credits{
+		posted: uint16(depth), announced: uint16(depth), threshold: uint16(max(2, depth/2)),
+		granted: uint16(peerDepth), peerDepth: uint16(peerDepth),
+	}
+}
+
+func (c *credits) available() uint16 { return c.granted - c.spent }
+func (c *credits) owed() uint16      { return c.posted - c.announced }
+
+func (c *credits) canSend() bool {
+	return c.available() > 1 || c.available() == 1 && c.owed() > 0
+}
+
+func (c *credits) mustReturn() bool { return c.owed() >= c.threshold }
+
+// spend takes the credit for one frame, and returns the count for its header.
+func (c *credits) spend() uint16 {
+	c.spent++
+	c.announced = c.posted
+	return c.announced
+}
+
+// reposted notes a receive that will be posted before the next frame is.
+func (c *credits) reposted() { c.posted++ }
+
+// arrived notes a frame, with the count from its header.
+func (c *credits) arrived(granted uint16) error {
+	if c.filled == c.announced {
+		return violation("it sent a frame without a credit")
+	}
+	if more := granted - c.granted; more > c.peerDepth-c.available() {
+		return violation(fmt.Sprintf("it granted %d credits more, beyond its depth of %d", more, c.peerDepth))
+	}
+	c.filled++
+	c.granted = granted
+	return nil
+}
+
+// sendSlots keeps the send queue from filling. A slot is free again only when a
+// completion that covers it has been polled. Inline sends mostly ask for none,
+// and are covered by the next one.
+type sendSlots struct {
+	free, uncovered, signalEvery int
+}
+
+func newSendSlots(depth int) sendSlots {
+	return sendSlots{free: depth, signalEvery: max(1, depth/2)}
+}
+
+// take uses one slot. It returns how many the send's completion will free, or
+// zero if the send is not to be signalled.
+func (s *sendSlots) take(mustSignal bool) (covers int) {
+	s.free--
+	if s.uncovered++; mustSignal || s.uncovered == s.signalEvery {
+		covers, s.uncovered = s.uncovered, 0
+	}
+	return covers
+}
+
+func (s *sendSlots) completed(covers int) { s.free += covers }

@@ -1,0 +1,192 @@
+package rcqp
+
+import (
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/coarse"
+)
+
+// Somebody must always be answerable for a working QP's completions, or credits
+// would stop. Whenever the lock is released, one of these holds:
+//
+//	spinning  a waiter polls it, and sees to the rest when it stops
+//	waking    a waiter has been woken, and sees to the rest when it runs
+//	swept     the sweeper polls it on behalf of parked waiters
+//	armed     the provider will call Completions, and the CQ was empty after arming
+//	ticking   it was polled a moment ago and nobody waits, so the next tick will do
+//
+// The last keeps system calls out of a ping-pong: between a Read and the next
+// one, the CQ is neither polled nor armed. The tick also takes over the payloads
+// that a reader has left in the receives.
+type watcher struct {
+	spinning, swept, armed, ticking bool
+	parked, waking                  int
+
+	// unsettled says that a completion may be waiting that will raise no event.
+	unsettled bool
+	// backlog says that the user has something to send as soon as it can.
+	backlog bool
+	// brisk says that the last wait ended without sleeping on an event.
+	brisk bool
+	// slowReader says that payloads are to be spilled as they come.
+	slowReader bool
+
+	// What the last tick saw.
+	polls, arrived uint64
+	// quietSince is when the sweeper last found a completion.
+	quietSince time.Duration
+	spin       spinPolicy
+}
+
+var tickClock = coarse.Every(2 * time.Millisecond)
+
+// Lock takes the lock.
+func (q *QP) Lock() {
+	if !q.mu.TryLock() {
+		q.knock()
+	}
+}
+
+func (q *QP) knock() {
+	q.knocks.Inc()
+	defer q.knocks.Dec()
+	// A spinner lets go within a poll, which is much less than a sleep would cost.
+	for range lockTries {
+		if q.mu.TryLock() {
+			return
+		}
+	}
+	q.mu.Lock()
+}
+
+// Unlock sees to it that the QP is watched, and releases the lock.
+func (q *QP) Unlock() {
+	w := &q.watch
+	if q.user != nil && q.err == nil && !w.spinning && !w.swept && w.waking == 0 {
+		if w.armed && w.unsettled || !w.armed && (w.parked > 0 || w.backlog || !w.brisk) {
+			q.watchClosely()
+		}
+		if !w.ticking && (!w.armed || q.rx.held > 0) {
+			q.startTicking()
+		}
+	}
+	q.mu.Unlock()
+}
+
+func (q *QP) watchClosely() {
+	if w := &q.watch; !w.armed && w.parked > 0 && w.brisk {
+		q.joinSweep()
+	} else {
+		q.settle()
+	}
+}
+
+// settle arms the CQ and then polls it dry, because arming covers only what
+// comes later. A QP that stays busy goes to the sweeper, and takes its turn.
+func (q *QP) settle() {
+	w := &q.watch
+	if !w.armed && q.err == nil {
+		q.counters.Arms++
+		if err := q.qp.Arm(); err != nil {
+			q.lose(err)
+		}
+		w.armed = true
+	}
+	const rounds = 8
+	for range rounds {
+		if busy := q.Poll(); q.err != nil || !busy && !w.unsettled {
+			return
+		}
+	}
+	q.joinSweep()
+}
+
+// serve is what the background does for a QP that nobody polls.
+func (q *QP) serve() bool {
+	busy := q.Poll()
+	q.watch.unsettled = q.watch.unsettled || busy
+	q.relieve()
+	return busy
+}
+
+// relieve frees the receives now if the reader is known to be slow, or if a
+// parked waiter could be held up by them.
+func (q *QP) relieve() {
+	if w := &q.watch; q.rx.held > 0 && q.err == nil && (w.slowReader || w.parked > 0) {
+		q.user.Spill(false)
+		q.Pump()
+	}
+}
+
+// Reading says that the application reads again.
+func (q *QP) Reading() { q.watch.slowReader = false }
+
+func (q *QP) startTicking() {
+	w := &q.watch
+	w.ticking, w.polls, w.arrived = true, q.counters.Polls, q.rx.recycled+uint64(q.rx.held)
+	tickClock.Next((*ticker)(q))
+}
+
+type ticker QP
+
+func (t *ticker) Tick() {
+	q := (*QP)(t)
+	q.Lock()
+	defer q.Unlock()
+	w := &q.watch
+	if w.ticking = false; q.err != nil {
+		return
+	}
+	if q.rx.recycled < w.arrived {
+		w.slowReader = true
+		q.user.Spill(true)
+		q.Pump()
+	}
+	if q.counters.Polls == w.polls {
+		w.brisk = false // so Unlock arms
+	}
+}
+
+// A Waiter is one goroutine's wait. The zero value is ready for use.
+type Waiter struct {
+	woken, parked bool
+	wake          chan struct{}
+}
+
+// Wake ends w's wait, if there is one.
+func (q *QP) Wake(w *Waiter) {
+	w.woken = true
+	if w.parked {
+		w.parked = false
+		q.watch.parked--
+		q.watch.waking++
+		w.wake <- struct{}{}
+	}
+}
+
+// Wait makes progress until Wake is called for w. It may release the lock
+// meanwhile. The user must wake its waiters when the connection fails.
+func (q *QP) Wait(w *Waiter) {
+	w.woken = false
+	if q.Poll(); w.woken || q.err != nil {
+		return
+	}
+	watch := &q.watch
+	if !watch.spinning && !watch.swept {
+		if q.spin(w); w.woken {
+			return
+		}
+	}
+	if w.wake == nil {
+		w.wake = make(chan struct{}, 1)
+	}
+	w.parked = true
+	watch.parked++
+	watch.unsettled = true
+	q.counters.Parks++
+	q.relieve()
+	q.Unlock()
+	<-w.wake
+	q.Lock()
+	watch.waking--
+}
