@@ -1,0 +1,110 @@
+package main
+
+import (
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+func TestMain(m *testing.M) {
+	serveIfChild()
+	m.Run()
+}
+
+func bench(t *testing.T, args ...string) (string, error) {
+	o, err := parseFlags(args, io.Discard)
+	if err != nil {
+		return "", err
+	}
+	var out strings.Builder
+	err = run(t.Context(), o, &out, &out)
+	return out.String(), err
+}
+
+// TestSmoke checks that each workload runs to the end with intact data. It
+// holds no figure to a target.
+func TestSmoke(t *testing.T) {
+	args := []string{"-rounds", "1", "-duration", "10ms"}
+	rows := map[string]int{"sluice-shm": 3, "go-tcp": 3}
+	if os.Getenv("RDMA_ADDR") != "" {
+		args = append(args, "-fabric", "rdma", "-contenders", "sluice")
+		rows = map[string]int{"sluice-rdma": 3}
+	}
+	out, err := bench(t, args...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Log(out)
+	for name, want := range rows {
+		if got := len(regexp.MustCompile(`(?m)^`+name+` +\d.* \d+\.\d{3}$`).FindAllString(out, -1)); got != want {
+			t.Errorf("%s has %d complete rows, want %d", name, got, want)
+		}
+	}
+}
+
+func TestProfiles(t *testing.T) {
+	dir := t.TempDir()
+	_, err := bench(t, "-rounds", "1", "-duration", "10ms", "-workloads", "rtt-64", "-contenders", "go-tcp",
+		"-profile-client", dir, "-profile-server", dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, side := range []string{"client", "server"} {
+		if data, err := os.ReadFile(filepath.Join(dir, "rtt-64.go-tcp.1."+side+".pprof")); len(data) == 0 {
+			t.Errorf("the %s's profile is empty; error %v", side, err)
+		}
+	}
+}
+
+func TestBadFlags(t *testing.T) {
+	t.Setenv("RDMA_ADDR", "")
+	for args, want := range map[string]string{
+		"-fabric pigeon":    "shm or rdma",
+		"-fabric rdma":      "needs -host",
+		"-rounds 0":         "positive",
+		"-workloads (":      "regexp",
+		"-workloads pigeon": "select nothing",
+		"rtt-64":            "unexpected argument",
+	} {
+		if _, err := bench(t, strings.Fields(args)...); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want %q", args, err, want)
+		}
+	}
+}
+
+// A corruptingConn flips a bit in every write of one size.
+type corruptingConn struct {
+	net.Conn
+	size int
+}
+
+func (c corruptingConn) Write(p []byte) (int, error) {
+	if len(p) == c.size {
+		p = append([]byte{p[0] ^ 1}, p[1:]...)
+	}
+	return c.Conn.Write(p)
+}
+
+func TestVerifyNoticesCorruption(t *testing.T) {
+	for _, w := range workloads {
+		if !runsOverConn(w) {
+			continue
+		}
+		c, err := w.overConn.connect(func() (net.Conn, error) {
+			near, far := net.Pipe()
+			go w.overConn.handle(far, w.size) //nolint:errcheck // it ends when near closes
+			return corruptingConn{near, w.size}, nil
+		}, w.size)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if err := c.verify(); err == nil || !strings.Contains(err.Error(), "differs") {
+			t.Errorf("%s: got %v, want a mismatch", w.name, err)
+		}
+		c.Close()
+	}
+}

@@ -1,0 +1,149 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"slices"
+	"time"
+)
+
+// A program is a contender written in Go. Its client runs in this process, and
+// its server in a child.
+type program struct {
+	// serve starts serving in the background. Closing the listener stops it.
+	serve   func(w *workload, host string) (net.Listener, error)
+	connect func(ctx context.Context, w *workload, addr string) (client, error)
+}
+
+// A client performs a workload's operations. Close interrupts it, and may be
+// called more than once.
+type client interface {
+	// verify performs a few operations and checks every byte.
+	verify() error
+	// run performs n operations, and returns when the server has seen them all.
+	// If times is not nil, it has n elements and gets each operation's duration.
+	run(n int, times []time.Duration) error
+	io.Closer
+}
+
+const verifiedOperations = 100
+
+// maxTimed bounds the memory and the sorting that percentiles take.
+const maxTimed = 1 << 20
+
+func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute+10*t.duration, errors.New("the trial timed out"))
+	defer cancel()
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, context.Cause(ctx))
+		}
+	}()
+	server, err := startServer(ctx, t)
+	if err != nil {
+		return sample{}, err
+	}
+	defer func() { err = errors.Join(err, server.stop()) }()
+	c, err := p.connect(ctx, t.workload, server.addr)
+	if err != nil {
+		return sample{}, err
+	}
+	defer func() { err = errors.Join(err, c.Close()) }()
+	// This stands in for deadlines, which would add their cost to the figures.
+	defer context.AfterFunc(ctx, func() { c.Close() })()
+
+	if err := c.verify(); err != nil {
+		return sample{}, err
+	}
+	n, err := calibrate(c, t.duration)
+	if err != nil {
+		return sample{}, err
+	}
+	s, err := untimedPass(c, n, server, t)
+	if err != nil {
+		return sample{}, err
+	}
+	times := make([]time.Duration, min(n, maxTimed))
+	clear(times) // fault the pages in before the clock runs
+	if err := c.run(len(times), times); err != nil {
+		return sample{}, err
+	}
+	slices.Sort(times)
+	s.p50, s.p99 = percentile(times, 50).Seconds(), percentile(times, 99).Seconds()
+	return s, nil
+}
+
+// calibrate warms both processes up, and returns how many operations fill d.
+func calibrate(c client, d time.Duration) (int, error) {
+	for n, began := 16, time.Now(); ; n *= 2 {
+		start := time.Now()
+		if err := c.run(n, nil); err != nil {
+			return 0, err
+		}
+		// One pause in a short batch must not end the warm-up, so the last batch
+		// has to be long both in time and in operations, unless time is up.
+		elapsed := time.Since(start)
+		if elapsed >= d/8 && (n >= 1024 || time.Since(began) >= d/2) {
+			return operationsIn(d, elapsed.Seconds()/float64(n)), nil
+		}
+	}
+}
+
+// untimedPass reads the clock only at its two ends.
+func untimedPass(c client, n int, server *serverProcess, t trial) (_ sample, err error) {
+	stopProfile, err := startProfile(t.profilePath(t.clientProfiles, "client"))
+	if err != nil {
+		return sample{}, err
+	}
+	defer func() { err = errors.Join(err, stopProfile()) }()
+
+	before, err := server.usageOfBoth(requestBegin)
+	if err != nil {
+		return sample{}, err
+	}
+	start := time.Now()
+	if err := c.run(n, nil); err != nil {
+		return sample{}, err
+	}
+	elapsed := time.Since(start)
+	after, err := server.usageOfBoth(requestEnd)
+	if err != nil {
+		return sample{}, err
+	}
+	return sample{
+		mean:   elapsed.Seconds() / float64(n),
+		cpu:    (after.cpu - before.cpu).Seconds() / float64(n),
+		allocs: float64(after.allocs-before.allocs) / float64(n),
+	}, nil
+}
+
+// percentile uses the nearest rank.
+func percentile(sorted []time.Duration, percent int) time.Duration {
+	return sorted[(len(sorted)*percent+99)/100-1]
+}
+
+// A stopwatch times consecutive operations with one clock read each. With no
+// slice to fill it costs one branch.
+type stopwatch struct {
+	times []time.Duration
+	start time.Time
+	last  time.Duration
+}
+
+func startStopwatch(times []time.Duration) stopwatch {
+	return stopwatch{times: times, start: time.Now()}
+}
+
+// lap marks the end of operation i.
+func (s *stopwatch) lap(i int) {
+	if s.times != nil {
+		s.record(i)
+	}
+}
+
+func (s *stopwatch) record(i int) {
+	now := time.Since(s.start)
+	s.times[i], s.last = now-s.last, now
+}

@@ -1,0 +1,43 @@
+package main
+
+import (
+	"strings"
+	"testing"
+	"time"
+)
+
+func TestTable(t *testing.T) {
+	var out strings.Builder
+	w := &workload{name: "w", title: "Writes", size: 1000, figure: throughput}
+	err := printTable(&out, w, []row{
+		{&contender{name: "ours", subject: true}, []sample{
+			{4e-6, 1e-7, 3e-6, 2e-6, 0}, {1e-6, 2e-7, 1e-6, 2e-6, 1}, {2e-6, 9e-7, 2e-6, 9e-6, 0},
+		}, 0},
+		{&contender{name: "theirs"}, []sample{meanOnly(4e-6), meanOnly(6e-6)}, 1},
+		{&contender{name: "stuck"}, nil, 3},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	got := strings.Join(strings.Fields(out.String()), " ")
+	for _, want := range []string{
+		"ours 500 MB/s - 250 MB/s .. 1.00 GB/s 200 ns 2.00 µs 2.00 µs 0.000",
+		"theirs 200 MB/s 2.50x 167 MB/s .. 250 MB/s - - - -",
+		"theirs stalled in 1 of 3 rounds",
+		"stuck stalled in 3 of 3 rounds",
+	} {
+		if !strings.Contains(got, want) {
+			t.Errorf("want %q in:\n%s", want, &out)
+		}
+	}
+}
+
+func TestPercentile(t *testing.T) {
+	times := make([]time.Duration, 200)
+	for i := range times {
+		times[i] = time.Duration(i + 1)
+	}
+	if p50, p99, only := percentile(times, 50), percentile(times, 99), percentile(times[:1], 99); p50 != 100 || p99 != 198 || only != 1 {
+		t.Errorf("got %d, %d and %d, want 100, 198 and 1", p50, p99, only)
+	}
+}

@@ -1,0 +1,156 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"os/exec"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A tool is a contender that is an executable with a server and a client mode.
+// Its CPU time is not reported: its set-up, which spins, cannot be told apart.
+type tool struct {
+	debianPackage string
+	// commands returns the two command lines that perform about n operations.
+	commands func(t trial, port string, n int) (server, client []string, err error)
+	// listening is a command that lists each listener with its host:port.
+	listening []string
+	// parse reads the client's output.
+	parse func(w *workload, output string) (sample, error)
+
+	means map[*workload]float64 // from the latest run, to size the next
+}
+
+// errStalled marks a tool that neither finished nor failed.
+var errStalled = errors.New("stalled")
+
+const pilotOperations = 200
+
+// meanOnly returns a sample in which all else is unknown.
+func meanOnly(mean float64) sample {
+	unknown := math.NaN()
+	return sample{mean, unknown, unknown, unknown, unknown}
+}
+
+func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
+	if x.means[t.workload] == 0 {
+		s, err := x.runOnce(ctx, t, pilotOperations)
+		if err != nil {
+			return sample{}, err
+		}
+		if x.means == nil {
+			x.means = map[*workload]float64{}
+		}
+		x.means[t.workload] = s.mean
+	}
+	s, err := x.runOnce(ctx, t, max(pilotOperations, operationsIn(t.duration, x.means[t.workload])))
+	if err == nil {
+		x.means[t.workload] = s.mean
+	}
+	return s, err
+}
+
+func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
+	port, err := freePort(t.host)
+	if err != nil {
+		return sample{}, err
+	}
+	serverArgs, clientArgs, err := x.commands(t, port, n)
+	if err != nil {
+		return sample{}, err
+	}
+	limit := 20*time.Second + 5*t.duration
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%s %w for %v", clientArgs[0], errStalled, limit))
+	defer cancel()
+
+	var serverOutput bytes.Buffer
+	server := exec.CommandContext(ctx, serverArgs[0], serverArgs[1:]...)
+	server.Stdout, server.Stderr = &serverOutput, &serverOutput
+	if err := server.Start(); err != nil {
+		return sample{}, fmt.Errorf("%w; install %s, or leave it out with -contenders", err, x.debianPackage)
+	}
+	exited := make(chan struct{})
+	go func() {
+		// The client's result decides; the server's output explains a failure.
+		_ = server.Wait()
+		close(exited)
+	}()
+
+	var output []byte
+	if err = x.awaitListener(ctx, port, exited); err == nil {
+		output, err = exec.CommandContext(ctx, clientArgs[0], clientArgs[1:]...).CombinedOutput()
+	}
+	cause := context.Cause(ctx)
+	cancel()
+	<-exited
+	if err != nil && cause != nil {
+		return sample{}, cause
+	}
+	var s sample
+	if err == nil {
+		s, err = x.parse(t.workload, string(output))
+	}
+	if err != nil {
+		return sample{}, fmt.Errorf("%s: %w\nclient: %s\nserver: %s", strings.Join(clientArgs, " "), err, output, &serverOutput)
+	}
+	return s, nil
+}
+
+// awaitListener watches the kernel's table, because the tools print nothing
+// when they are ready and would take a probing connection for their client.
+func (x *tool) awaitListener(ctx context.Context, port string, exited <-chan struct{}) error {
+	for {
+		table, err := exec.CommandContext(ctx, x.listening[0], x.listening[1:]...).Output()
+		if err != nil {
+			return fmt.Errorf("%s (from iproute2): %w", x.listening[0], err)
+		}
+		for line := range strings.Lines(string(table)) {
+			if strings.Contains(line, "LISTEN") && strings.Contains(line, ":"+port+" ") {
+				return nil
+			}
+		}
+		select {
+		case <-exited:
+			return errors.New("the server exited before it listened")
+		case <-time.After(20 * time.Millisecond):
+		}
+	}
+}
+
+// freePort also proves that host is local, before any tool is sent to it.
+func freePort(host string) (string, error) {
+	l, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
+	if err != nil {
+		return "", err
+	}
+	return strconv.Itoa(l.Addr().(*net.TCPAddr).Port), l.Close()
+}
+
+// resultUnder finds the heading line that ends with the given columns, and
+// returns the fields of the line below. Spacing in the heading is ignored.
+func resultUnder(output, heading string, columns int) ([]string, error) {
+	lines := strings.Split(output, "\n")
+	for i, line := range lines[:len(lines)-1] {
+		if !strings.HasSuffix(strings.Join(strings.Fields(line), " "), heading) {
+			continue
+		}
+		if fields := strings.Fields(lines[i+1]); len(fields) == columns {
+			return fields, nil
+		}
+	}
+	return nil, fmt.Errorf("found no result of %d columns under %q", columns, heading)
+}
+
+func positive(field string) (float64, error) {
+	v, err := strconv.ParseFloat(field, 64)
+	if err != nil || !(v > 0) || math.IsInf(v, 0) {
+		return 0, fmt.Errorf("the result %q is not a positive number", field)
+	}
+	return v, nil
+}

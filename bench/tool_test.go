@@ -1,0 +1,55 @@
+package main
+
+import (
+	"math"
+	"strings"
+	"testing"
+)
+
+// Output of rstream 44 and perftest 6.06 on Soft-RoCE.
+const (
+	rstreamHeading = "name      bytes   xfers   iters   total       time     Gb/sec    usec/xfer\n"
+	rstreamLat     = rstreamHeading + "custom    64      1       200     25k         0.15s      0.00     365.48\n"
+	rstreamBW      = rstreamHeading + "custom    64k     100     1       12m         0.44s      0.24    2221.89\n"
+
+	sendLat = " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] \n" +
+		" 64      200          203.47         917.90       353.68   \t       379.46      \t103.48 \t\t708.00  \t\t917.90 \n"
+
+	sendBWHeading = " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n"
+	sendBWLarge   = sendBWHeading + " 65536      600              0.00               56.99  \t\t   0.000912\n"
+	sendBWSmall   = sendBWHeading + " 64         1000             0.00               0.52   \t\t   0.008563\n"
+)
+
+func near(got, want float64) bool { return math.Abs(got/want-1) < 1e-3 }
+
+func TestParseTools(t *testing.T) {
+	roundTrip := &workload{kind: kindRoundTrip, size: 64}
+	small, large := &workload{kind: kindWrite, size: 64}, &workload{kind: kindWrite, size: 64 << 10}
+	for _, c := range []struct {
+		parse  func(*workload, string) (sample, error)
+		w      *workload
+		output string
+		mean   float64
+	}{
+		{parseRstream, roundTrip, rstreamLat, 730.96e-6},
+		{parseRstream, large, rstreamBW, 2221.89e-6},
+		{parseSendLat, roundTrip, sendLat, 758.92e-6},
+		// The rate column is the witness that the bandwidth is in MiB.
+		{parseSendBW, large, sendBWLarge, 1.0 / 912},
+		{parseSendBW, large, strings.ReplaceAll(sendBWLarge, "MB", "MiB"), 1.0 / 912},
+		{parseSendBW, small, sendBWSmall, 1.0 / 8563},
+	} {
+		if s, err := c.parse(c.w, "banner\n"+c.output); err != nil || !near(s.mean, c.mean) {
+			t.Errorf("got %v and error %v, want %v, from:\n%s", s.mean, err, c.mean, c.output)
+		}
+		heading, result, _ := strings.Cut(c.output, "\n")
+		for _, bad := range []string{"", heading, heading + "\n", result, strings.ReplaceAll(c.output, "sec", "min")} {
+			if s, err := c.parse(c.w, bad); err == nil {
+				t.Errorf("got %v, want an error, from:\n%s", s.mean, bad)
+			}
+		}
+	}
+	if s, err := parseSendLat(roundTrip, sendLat); err != nil || !near(s.p50, 707.36e-6) || !near(s.p99, 1416e-6) {
+		t.Errorf("ib_send_lat's percentiles: got %v and %v, error %v", s.p50, s.p99, err)
+	}
+}

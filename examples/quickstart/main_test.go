@@ -1,0 +1,96 @@
+package main
+
+import (
+	"net"
+	"os"
+	"os/exec"
+	"regexp"
+	"runtime"
+	"strings"
+	"testing"
+)
+
+// With this variable set, the test binary is the quickstart itself.
+const beMain = "QUICKSTART_TEST_MAIN"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(beMain) != "" {
+		main()
+		return
+	}
+	m.Run()
+}
+
+func quickstart(t *testing.T, args ...string) (string, error) {
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	cmd := exec.CommandContext(t.Context(), self, append(args, "-duration", "50ms")...)
+	cmd.Env = append(os.Environ(), beMain+"=1", "SLUICE_TRANSPORTS=")
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
+
+func TestQuickstart(t *testing.T) {
+	var args []string
+	transport := "tcp"
+	if addr := os.Getenv("RDMA_ADDR"); addr != "" {
+		args, transport = []string{"-network", "rdma", "-host", addr}, "rdma"
+	} else if runtime.GOOS == "linux" {
+		transport = "shm"
+	}
+	out, err := quickstart(t, args...)
+	if err != nil || strings.Contains(out, "quickstart server:") {
+		t.Fatalf("error %v, output:\n%s", err, out)
+	}
+	for _, want := range []string{
+		`Sluice \(` + transport + `\) +[\d.]+ µs +\d+ MB/s`,
+		`Go's TCP +[\d.]+ µs +\d+ MB/s`,
+		`Verified [1-9]\d* bytes`,
+	} {
+		if !regexp.MustCompile(want).MatchString(out) {
+			t.Errorf("nothing matches %q in:\n%s", want, out)
+		}
+	}
+}
+
+func TestUnknownNetwork(t *testing.T) {
+	if out, err := quickstart(t, "-network", "pigeon"); err == nil || !strings.Contains(out, "pigeon") {
+		t.Fatalf("want a failure that names the network; got error %v, output:\n%s", err, out)
+	}
+}
+
+// A corruptingConn flips a bit in every write of one size.
+type corruptingConn struct {
+	*net.TCPConn
+	size int
+}
+
+func (c corruptingConn) Write(p []byte) (int, error) {
+	if len(p) == c.size {
+		p = append([]byte(nil), p...)
+		p[len(p)-1] ^= 1
+	}
+	return c.TCPConn.Write(p)
+}
+
+func TestCorruptionIsNoticed(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	go serve(l) //nolint:errcheck // it ends with an error when l closes
+	for size, want := range map[int]string{pingSize: "came back changed", chunkSize: "checksum"} {
+		c, err := net.Dial("tcp", l.Addr().String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, err = measure(corruptingConn{c.(*net.TCPConn), size})
+		c.Close()
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("corrupting %d-byte writes: got %v, want %q", size, err, want)
+		}
+	}
+}
