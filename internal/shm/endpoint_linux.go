@@ -124,6 +124,7 @@ func (e *endpoint) Accept(p verbs.ConnParams) error {
 	if p.ReadDepth > e.peerReadDepth {
 		return fmt.Errorf("accepting with a READ depth above the peer's: %w", unix.EINVAL)
 	}
+	e.qp.bell.greeted.Store(true)
 	if err := e.greet(greeting{kind: greetAccept, params: p}, nil); err != nil {
 		return err
 	}
@@ -158,7 +159,7 @@ func (e *endpoint) readable(hangup bool) {
 		answer = e.readAnswer()
 	}
 	connected := !e.awaiting
-	e.ended = hangup
+	e.ended = hangup || answer.Kind == verbs.Rejected
 	e.mu.Unlock()
 
 	if answer.Kind != 0 {
@@ -182,6 +183,7 @@ func (e *endpoint) readAnswer() verbs.Event {
 		return verbs.Event{}
 	case err == nil && g.kind == greetAccept && g.params.ReadDepth <= e.qp.readDepth:
 		e.awaiting, e.qp.readDepth = false, g.params.ReadDepth
+		e.qp.bell.greeted.Store(true)
 		return verbs.Event{Kind: verbs.Established, Private: g.params.Private}
 	case err == nil && g.kind == greetReject:
 		return verbs.Event{Kind: verbs.Rejected, Private: g.params.Private, Err: errors.New("the peer rejected the request")}

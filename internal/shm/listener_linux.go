@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -70,7 +71,7 @@ func (l *listener) bind(v6only bool) error {
 			families = familyOf(ip)
 		}
 		own, rivals = wildcardName(families, port), nil
-		for _, a := range hostaddr.All() {
+		for _, a := range append(boundAddrs(port), hostaddr.All()...) {
 			if strings.Contains(families, familyOf(a)) {
 				rivals = append(rivals, namesServing(netip.AddrPortFrom(a, port))...)
 			}
@@ -90,6 +91,21 @@ func (l *listener) bind(v6only bool) error {
 	}
 	l.socket = os.NewFile(uintptr(fd), "shm listener")
 	return sysError("bind", err)
+}
+
+// boundAddrs finds the addresses at which port may have a listener, including
+// those that no interface lists, such as 127.0.0.2.
+func boundAddrs(port uint16) (addrs []netip.Addr) {
+	table, _ := os.ReadFile("/proc/net/unix") // without it, the interfaces' addresses must do
+	for line := range strings.Lines(string(table)) {
+		if _, name, ok := strings.Cut(line, listenPrefix); ok {
+			addr, err := netip.ParseAddrPort(strings.TrimSpace(name))
+			if err == nil && addr.Port() == port && !slices.Contains(addrs, addr.Addr()) {
+				addrs = append(addrs, addr.Addr())
+			}
+		}
+	}
+	return addrs
 }
 
 func listening(name *unix.SockaddrUnix) bool {
@@ -165,10 +181,11 @@ func (l *listener) admit(fd int, peer unix.Sockaddr, h verbs.ListenHandler) {
 		_ = file.Close()
 		l.mu.Lock()
 		delete(l.silent, file)
+		closed := l.silent == nil
 		l.mu.Unlock()
 		if err == nil {
 			h.Request(e, params)
-		} else if !errors.Is(err, errNoGreeting) { // which is how another listener probes the name
+		} else if !closed && !errors.Is(err, errNoGreeting) { // which is how another listener probes the name
 			h.Dropped(err)
 		}
 	})

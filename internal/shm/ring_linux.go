@@ -120,7 +120,9 @@ func (p *producer) trim() {
 			_ = unix.Madvise(p.mem[lo:hi], unix.MADV_REMOVE) // freed pages read as zeros, which is an empty header
 		}
 	}
-	p.touched = 0
+	if p.released == p.head { // otherwise the next trim has more to free
+		p.touched = 0
+	}
 }
 
 type consumer struct {

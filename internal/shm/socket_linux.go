@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
 )
 
@@ -126,6 +127,9 @@ type doorbell struct {
 	fd int
 	// unread is the most bytes that an honest peer can have left in the socket.
 	unread int
+	// greeted says that the socket holds no greeting, which a drain would eat.
+	// It alone may be set at any time.
+	greeted atomic.Bool
 }
 
 // drainEvery saves a system call for most wake-ups: the socket is watched for
@@ -140,7 +144,7 @@ func (d *doorbell) ring() { _ = unix.Sendto(d.fd, bellByte, unix.MSG_NOSIGNAL, n
 
 // expect makes room for the peer to ring once more.
 func (d *doorbell) expect() {
-	if d.unread++; d.unread == drainEvery {
+	if d.unread++; d.unread >= drainEvery && d.greeted.Load() {
 		var discard [2 * drainEvery]byte
 		_, _ = unix.Read(d.fd, discard[:])
 		d.unread = 0
