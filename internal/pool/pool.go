@@ -43,6 +43,11 @@ type Pool struct {
 	buffers          int
 	refusals         uint64
 	reaping          bool
+	// dropping counts the calls that are giving slabs back with mu released, and
+	// dropped is signalled as each ends. drops counts those that have ended.
+	dropping int
+	drops    uint64
+	dropped  sync.Cond
 }
 
 // Default is the pool of the process.
@@ -51,6 +56,7 @@ var Default = sync.OnceValue(func() *Pool { return New(0) })
 // New returns a pool with the given budget, or the default one for zero.
 func New(limit int64) *Pool {
 	p := &Pool{classes: map[classKey]*class{}}
+	p.dropped.L = &p.mu
 	p.SetLimit(limit)
 	return p
 }
@@ -117,6 +123,16 @@ func (p *Pool) grow(c *class, essential bool) error {
 	if !c.ledger.admits(count*c.size, essential) {
 		count = 1
 	}
+	err := p.addSlab(c, count, essential)
+	if err != nil && essential && !errors.Is(err, ErrExhausted) {
+		// The kernel has less room than the budget, so ask it for the least.
+		p.dropEmpty(true)
+		err = p.addSlab(c, 1, essential)
+	}
+	return err
+}
+
+func (p *Pool) addSlab(c *class, count int, essential bool) error {
 	if !p.charge(c.ledger, count*c.size, essential) {
 		return ErrExhausted
 	}
@@ -135,9 +151,14 @@ func (p *Pool) grow(c *class, essential bool) error {
 // charge takes n bytes from l, giving back empty slabs first if that helps. It
 // may drop the lock.
 func (p *Pool) charge(l *ledger, n int, essential bool) bool {
-	if !l.admits(n, essential) {
+	for !l.admits(n, essential) {
+		drops := p.drops
 		p.dropEmpty(true)
-		if !l.admits(n, essential) {
+		// Memory that is on its way back is no reason to refuse a connection.
+		if essential && p.drops == drops && p.dropping > 0 {
+			p.dropped.Wait()
+		}
+		if p.drops == drops {
 			return false
 		}
 	}
@@ -194,11 +215,15 @@ func (p *Pool) dropEmpty(all bool) (left bool) {
 		})
 	}
 	if len(dropped) > 0 {
+		p.dropping++
 		p.mu.Unlock()
 		for _, s := range dropped {
 			s.destroy()
 		}
 		p.mu.Lock()
+		p.dropping--
+		p.drops++
+		p.dropped.Broadcast()
 	}
 	return left
 }

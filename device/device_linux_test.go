@@ -1,0 +1,119 @@
+package device_test
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/sluice-rdma/sluice/device"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/shm"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// inject makes shm, with faults, the host's RDMA provider.
+func inject(t *testing.T, profile faulty.Profile) context.Context {
+	inner, err := shm.Open()
+	if err != nil {
+		t.Fatal(err)
+	}
+	p := faulty.Wrap(inner, profile)
+	t.Cleanup(p.Release)
+	return backend.With(t.Context(), backend.Override{RDMA: p})
+}
+
+func TestListOfThisHost(t *testing.T) {
+	list, err := device.List(t.Context())
+	if !testenv.InVM() {
+		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+			t.Fatal(err)
+		}
+		return
+	}
+	if err != nil || len(list) != 2 || list[0].Name != "rdma0" || list[1].Name != "rdma1" {
+		t.Fatalf("got %+v, %v", list, err)
+	}
+	for _, d := range list {
+		if d.Err != nil || min(d.MaxQueueDepth, d.MaxCQDepth, d.MaxReadDepth) < 1 ||
+			d.ConfinesReads != (testenv.Current().Name == "rxe") || len(d.Ports) != 1 {
+			t.Fatalf("got %+v", d)
+		}
+		if want := (device.Port{Number: 1, State: "ACTIVE", LinkLayer: "Ethernet", MTU: 4096}); d.Ports[0] != want {
+			t.Errorf("%s has %+v, want %+v", d.Name, d.Ports[0], want)
+		}
+	}
+}
+
+func TestSickDevicesHideNoOther(t *testing.T) {
+	// The first deadline comes before List's own, and the second after it.
+	for deadline, want := range map[time.Duration]time.Duration{time.Second: time.Second, time.Hour: 5 * time.Second} {
+		synctest.Test(t, func(t *testing.T) {
+			sick := []faulty.SickDevice{{Name: "z_hung", Hangs: true}, {Name: "a_busy"}}
+			ctx, cancel := context.WithTimeout(inject(t, faulty.Profile{SickDevices: sick}), deadline)
+			defer cancel()
+			start := time.Now()
+			list, err := device.List(ctx)
+			if err != nil || len(list) != 3 || time.Since(start) != want {
+				t.Fatalf("got %+v, %v after %v", list, err, time.Since(start))
+			}
+			if err := list[0].Err; !errors.Is(err, syscall.EBUSY) || !strings.Contains(err.Error(), "a_busy") {
+				t.Errorf("the busy device has %v", err)
+			}
+			if d := list[1]; d.Err != nil || !d.ConfinesReads || len(d.Ports) != 1 || d.Ports[0].Problem != nil {
+				t.Errorf("the sound device is %+v", d)
+			}
+			if err := list[2].Err; !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "z_hung") {
+				t.Errorf("the hung device has %v", err)
+			}
+		})
+	}
+}
+
+func TestHungListingHoldsOneGoroutine(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx := inject(t, faulty.Profile{ListingHangs: true})
+		before := runtime.NumGoroutine()
+		for range 50 {
+			if list, err := device.List(ctx); !errors.Is(err, context.DeadlineExceeded) {
+				t.Fatalf("got %+v, %v", list, err)
+			}
+		}
+		synctest.Wait()
+		if n := runtime.NumGoroutine() - before; n > 1 {
+			t.Errorf("%d goroutines are left", n)
+		}
+	})
+}
+
+func TestPortProblems(t *testing.T) {
+	for _, tc := range []struct {
+		state      verbs.PortState
+		mtu        int
+		name, want string
+	}{
+		{verbs.PortInit, 4096, "INIT", "subnet manager"},
+		{verbs.PortArmed, 4096, "ARMED", "subnet manager"},
+		{verbs.PortActive, 0, "ACTIVE", "invalid MTU"},
+		{verbs.PortDown, 4096, "DOWN", "cable"},
+	} {
+		list, err := device.List(inject(t, faulty.Profile{EditPort: func(p *verbs.PortInfo) {
+			p.State, p.MTU, p.InfiniBand = tc.state, tc.mtu, true
+		}}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		p := list[0].Ports[0]
+		if p.State != tc.name || p.MTU != tc.mtu || p.LinkLayer != "InfiniBand" || p.Problem == nil || !strings.Contains(p.Problem.Error(), tc.want) {
+			t.Errorf("got %+v, want %s and %q", p, tc.name, tc.want)
+		}
+	}
+}
