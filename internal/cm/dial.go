@@ -96,6 +96,9 @@ func (l *Link) connect(ctx context.Context, cfg *Config) error {
 		return err
 	}
 	if err := q.Endpoint().Connect(cfg.params(q, q.ReadDepth())); err != nil {
+		if errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) {
+			return fmt.Errorf("%w: the listener closed before the handshake", syscall.ECONNREFUSED)
+		}
 		return err
 	}
 	var ev verbs.Event
