@@ -50,8 +50,8 @@ type Port struct {
 }
 
 // List describes every RDMA device, in order of name. It queries them all at
-// once, and waits for five seconds or until ctx ends. A device that fails or has
-// not answered by then is an entry with Err set.
+// once, and returns within five seconds, or sooner if ctx requires it. A device
+// that fails or has not answered by then is an entry with Err set.
 //
 // A host without devices gives an empty list. The error wraps
 // [errors.ErrUnsupported] if the RDMA libraries are missing, or if the program

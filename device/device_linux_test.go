@@ -55,7 +55,7 @@ func TestListOfThisHost(t *testing.T) {
 
 func TestSickDevicesHideNoOther(t *testing.T) {
 	// The first deadline comes before List's own, and the second after it.
-	for deadline, want := range map[time.Duration]time.Duration{time.Second: time.Second, time.Hour: 5 * time.Second} {
+	for deadline, want := range map[time.Duration]time.Duration{time.Second: 900 * time.Millisecond, time.Hour: 5 * time.Second} {
 		synctest.Test(t, func(t *testing.T) {
 			sick := []faulty.SickDevice{{Name: "z_hung", Hangs: true}, {Name: "a_busy"}}
 			ctx, cancel := context.WithTimeout(inject(t, faulty.Profile{SickDevices: sick}), deadline)

@@ -60,7 +60,14 @@ func ask[T any](ctx context.Context, key callKey, f func() (T, error)) (T, error
 // visit queries all devices at once, and passes each answer to f as it comes,
 // until f returns false.
 func visit(ctx context.Context, p verbs.Provider, f func(Device) bool) error {
-	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	timeout := Timeout
+	if deadline, ok := ctx.Deadline(); ok {
+		// Stop early, so that the name of a hung device reaches a caller who is
+		// racing this call against the same deadline.
+		left := time.Until(deadline)
+		timeout = min(timeout, left-left/10)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	names, err := ask(ctx, callKey{provider: p}, p.Devices)
 	if err != nil {
