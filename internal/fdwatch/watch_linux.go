@@ -88,7 +88,7 @@ func open() error {
 func closeIfUnused() {
 	if len(funcs) == 0 {
 		// Close waits for serve, which may be the caller.
-		go epoll.Close() //nolint:errcheck // an epoll descriptor has nothing to flush
+		go epoll.Close()
 		epoll = nil
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync"
 	"syscall"
 	"unsafe"
 
@@ -18,18 +19,26 @@ import (
 type listener struct {
 	cmID
 	addr netip.AddrPort
+	// ipv4 is the other half of a listener on both families. One id would do for
+	// RoCE, but Soft-iWARP loses the IPv4 requests that come to an IPv6 id.
+	ipv4 *listener
 }
 
 func (provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
 	l := new(listener)
-	if err := l.bind(addr, v6only); err != nil {
-		l.close()
+	err := l.bind(addr)
+	if err == nil && addr.Addr() == netip.IPv6Unspecified() && !v6only {
+		l.ipv4 = new(listener)
+		err = l.ipv4.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), l.addr.Port()))
+	}
+	if err != nil {
+		_ = l.Close()
 		return nil, err
 	}
 	return l, nil
 }
 
-func (l *listener) bind(addr netip.AddrPort, v6only bool) error {
+func (l *listener) bind(addr netip.AddrPort) error {
 	sa, err := toSockaddr(addr)
 	if err != nil {
 		return err
@@ -38,10 +47,7 @@ func (l *listener) bind(addr netip.AddrPort, v6only bool) error {
 		return err
 	}
 	// Left alone, the option follows a setting of the host.
-	var oneFamily C.int
-	if v6only || addr.Addr().Is4() {
-		oneFamily = 1
-	}
+	oneFamily := C.int(1)
 	if rc, err := C.sl_rdma_set_option(l.id, C.SL_RDMA_OPTION_ID, C.SL_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&oneFamily), C.sizeof_int); rc != 0 {
 		return callError("rdma_set_option", err)
 	}
@@ -66,6 +72,14 @@ func (l *listener) Port() (verbs.PortInfo, bool, error) {
 }
 
 func (l *listener) Listen(h verbs.ListenHandler) error {
+	failed := new(sync.Once)
+	if err := l.listen(h, failed); err != nil || l.ipv4 == nil {
+		return err
+	}
+	return l.ipv4.listen(h, failed)
+}
+
+func (l *listener) listen(h verbs.ListenHandler, failed *sync.Once) error {
 	// Zero asks for the largest backlog, which counts only unread events.
 	if rc, err := C.sl_rdma_listen(l.id, 0); rc != 0 {
 		return callError("rdma_listen", err)
@@ -75,7 +89,7 @@ func (l *listener) Listen(h verbs.ListenHandler) error {
 		case C.SL_RDMA_CM_EVENT_CONNECT_REQUEST:
 			l.request(ev, h)
 		case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
-			h.Failed(ev.cause())
+			failed.Do(func() { h.Failed(ev.cause()) })
 		}
 	})
 }
@@ -107,5 +121,8 @@ func (l *listener) request(ev cmEvent, h verbs.ListenHandler) {
 
 func (l *listener) Close() error {
 	l.close()
+	if l.ipv4 != nil {
+		l.ipv4.close()
+	}
 	return nil
 }

@@ -113,7 +113,7 @@ func listening(name *unix.SockaddrUnix) bool {
 	if err != nil {
 		return false
 	}
-	defer unix.Close(fd) //nolint:errcheck // nothing was written
+	defer unix.Close(fd)
 	err = unix.Connect(fd, name)
 	return err == nil || err == unix.EAGAIN
 }

@@ -27,7 +27,7 @@ func TestDevices(t *testing.T) {
 	info, err := p.Query(dev.Name())
 	must(t, err)
 	l := dev.Limits()
-	if info.Limits != l || l.MaxQueueDepth < caps.SendDepth || l.MaxCQDepth < l.MaxQueueDepth/2 || l.MaxReadDepth < readDepth {
+	if info.Limits != l || l.MaxQueueDepth < caps.SendDepth || l.MaxCQDepth < 2*caps.SendDepth || l.MaxReadDepth < readDepth {
 		t.Errorf("Query gives %+v and the device %+v", info.Limits, l)
 	}
 	windows := map[string]verbs.WindowSupport{"shm": verbs.ExactWindows, "rxe": verbs.LooseWindows, "siw": verbs.NoWindows}
