@@ -132,8 +132,8 @@ func TestDialerGivesUp(t *testing.T) {
 	a := resolve(t, netip.AddrPort{}, s.Addr())
 	a.connect(nil)
 	b, _ := s.take()
+	b.createQueues() // on RoCE this gives EINVAL once the dialer has gone
 	a.destroy()
-	b.createQueues()
 	if b.Accept(verbs.ConnParams{ReadDepth: readDepth}) == nil {
 		for await(t, b.events, "end of the connection").Kind == verbs.Established {
 			t.Log("established with a dialer that has gone")
