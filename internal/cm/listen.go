@@ -47,7 +47,7 @@ func Listen(ctx context.Context, addr netip.AddrPort, v6only bool, cfg Config, a
 	bounded, cancel := context.WithTimeout(ctx, 2*survey.Timeout)
 	defer cancel()
 	l := &Listener{cfg: cfg, acceptor: a, closing: make(chan struct{})}
-	l, err := detach(bounded, func() (*Listener, error) { return l, l.listen(bounded, addr, v6only) }, (*Listener).Close)
+	_, err := detach(bounded, func() (*Listener, error) { return l, l.listen(bounded, addr, v6only) }, (*Listener).Close)
 	if err != nil {
 		if ctx.Err() == nil && bounded.Err() != nil {
 			err = timeoutError("the RDMA stack does not answer; a driver may be hung, so see the kernel log")
