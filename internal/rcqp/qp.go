@@ -102,7 +102,11 @@ func (q *QP) Start(user User, peer Peer, dialer bool) {
 	q.user = user
 	q.credits = newCredits(len(q.rx.slots), peer.RecvDepth)
 	q.tx.peerSmall, q.tx.peerLarge = peer.SmallSize, min(peer.LargeSize, LargeSize)
-	q.tx.muted, q.tx.greet = !dialer, dialer
+	q.tx.muted, q.tx.greet = !dialer, dialer || q.limits.IWARP
+	if dialer && q.limits.IWARP {
+		q.tx.unheard = true
+		q.greetAgainAfter(firstGreetingPause)
+	}
 	q.reads.depth = min(q.reads.depth, peer.ReadDepth)
 	q.reads.free = q.reads.depth
 	if q.lost != nil {

@@ -32,7 +32,9 @@ type sender struct {
 	padding int
 	// The dialer must greet, and the other end is muted until then.
 	greet, muted bool
-	stalled      bool
+	// unheard says that an iWARP dialer's greeting has had no answer.
+	unheard bool
+	stalled bool
 }
 
 // An op is signalled work in flight, with what its completion gives back.
@@ -55,7 +57,7 @@ func (q *QP) initSender(d depths, inline int, mem []byte) {
 
 // heard takes in what a frame from the peer means for sending.
 func (tx *sender) heard(h header, c *credits) {
-	tx.muted, tx.peerLargeMap = false, h.large
+	tx.muted, tx.unheard, tx.peerLargeMap = false, false, h.large
 	if h.flags&flagShrink != 0 {
 		ahead := bits.RotateLeft64(h.large, -int(c.spent%64))
 		tx.padding = bits.Len64(ahead & (1<<c.available() - 1))
@@ -178,6 +180,7 @@ func (q *QP) push(flags Flags, wr *verbs.SendWR, o op) {
 	}
 	header{flags, q.credits.spend(), q.user.Window(), q.rx.largeMap}.put(wr.Buf)
 	tx.padding, tx.greet, tx.stalled = max(0, tx.padding-1), false, false
+	tx.muted = tx.unheard
 	wr.ID = unsignalledID
 	// Soft-iWARP may still read a buffer after a later send has completed.
 	if o.covers = tx.slots.take(wr.Op != verbs.OpSendInline); o.covers > 0 {
