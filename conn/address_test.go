@@ -150,7 +150,7 @@ func TestErrorsNameBothEnds(t *testing.T) {
 		a, _ := s.pair(t)
 		noError(t, a.SetDeadline(longAgo))
 		for op, err := range map[string]error{"read": readError(a), "write": put(a, []byte{0})} {
-			e := wantOpError(t, err, op)
+			e := asOpError(t, err, op)
 			if asTCPAddr(t, e.Source).String() != a.LocalAddr().String() || asTCPAddr(t, e.Addr).String() != a.RemoteAddr().String() {
 				t.Errorf("%v does not name %v->%v", err, a.LocalAddr(), a.RemoteAddr())
 			}

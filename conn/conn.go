@@ -41,7 +41,7 @@ func newStreamConn(network string, t Transport, link *cm.Link, cfg stream.Config
 		local: net.TCPAddrFromAddrPort(ep.LocalAddr()), remote: net.TCPAddrFromAddrPort(ep.RemoteAddr()),
 	}
 	// As with a socket, a connection that the program has lost track of is closed.
-	c.cleanup = runtime.AddCleanup(c, func(s *stream.Stream) { go s.Close() }, s) //nolint:errcheck // nobody is left to tell
+	c.cleanup = runtime.AddCleanup(c, func(s *stream.Stream) { go s.Close() }, s)
 	return c
 }
 

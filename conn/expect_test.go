@@ -143,8 +143,14 @@ func wantWorking(t *testing.T, a, b net.Conn) {
 	noError(t, get(a, []byte("pong")))
 }
 
-// wantOpError checks that err itself is a *net.OpError, as programs assert it.
-func wantOpError(t *testing.T, err error, op string, causes ...error) *net.OpError {
+func wantOpError(t *testing.T, err error, op string, causes ...error) {
+	t.Helper()
+	_ = asOpError(t, err, op, causes...)
+}
+
+// asOpError checks that err itself is a *net.OpError, as programs assert it, and
+// that it matches one of the causes.
+func asOpError(t *testing.T, err error, op string, causes ...error) *net.OpError {
 	t.Helper()
 	e, ok := err.(*net.OpError) //nolint:errorlint // the outermost value is under test
 	if !ok || e.Op != op || e.Net == "" {
@@ -163,7 +169,7 @@ func wantOpError(t *testing.T, err error, op string, causes ...error) *net.OpErr
 
 func wantTimeout(t *testing.T, err error, op string) {
 	t.Helper()
-	if e := wantOpError(t, err, op, os.ErrDeadlineExceeded); !e.Timeout() || !e.Temporary() {
+	if e := asOpError(t, err, op, os.ErrDeadlineExceeded); !e.Timeout() || !e.Temporary() {
 		t.Fatalf("%v has Timeout %t and Temporary %t, want both", err, e.Timeout(), e.Temporary())
 	}
 }
@@ -171,7 +177,7 @@ func wantTimeout(t *testing.T, err error, op string) {
 // wantFatal checks for an error that no program will take as a reason to try again.
 func wantFatal(t *testing.T, err error, op string, causes ...error) {
 	t.Helper()
-	if e := wantOpError(t, err, op, causes...); e.Timeout() || e.Temporary() || errors.Is(err, io.EOF) {
+	if e := asOpError(t, err, op, causes...); e.Timeout() || e.Temporary() || errors.Is(err, io.EOF) {
 		t.Fatalf("%v passes for a timeout, a temporary error or EOF", err)
 	}
 }

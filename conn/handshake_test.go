@@ -76,7 +76,7 @@ func TestUnansweredDialTimesOut(t *testing.T) {
 		_, address := listenMute(t, s)
 		d, start := conn.Dialer{Timeout: 10 * moment}, time.Now()
 		err := spawn(func() error { _, err := d.DialContext(s.ctx, s.network, address); return err }).wait(t)
-		if !wantOpError(t, err, "dial", context.DeadlineExceeded).Timeout() || time.Since(start) < d.Timeout {
+		if !asOpError(t, err, "dial", context.DeadlineExceeded).Timeout() || time.Since(start) < d.Timeout {
 			t.Errorf("got %v after %v, want a timeout after %v", err, time.Since(start), d.Timeout)
 		}
 	})

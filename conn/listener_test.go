@@ -222,7 +222,7 @@ func TestDialWithAnEndedContext(t *testing.T) {
 		ctx, cancel = context.WithDeadline(s.ctx, longAgo)
 		defer cancel()
 		_, err = s.dialFrom(ctx, nil, l.Addr().String())
-		if !wantOpError(t, err, "dial", context.DeadlineExceeded).Timeout() {
+		if !asOpError(t, err, "dial", context.DeadlineExceeded).Timeout() {
 			t.Errorf("%v is not a timeout", err)
 		}
 	})

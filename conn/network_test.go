@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 // loopback returns a stack with the default settings that must arrive at want.
@@ -42,7 +41,7 @@ func TestUnknownNetworks(t *testing.T) {
 }
 
 func TestOneListenerServesEveryDialer(t *testing.T) {
-	testenv.CheckLeaks(t)
+	checkLeaksOnHost(t)
 	l := loopback(t, "tcp", conn.SHM).listen(t)
 	tcpOnly := loopback(t, "tcp", conn.TCP)
 	tcpOnly.config.Transports = []conn.Transport{conn.TCP}
@@ -54,7 +53,7 @@ func TestOneListenerServesEveryDialer(t *testing.T) {
 }
 
 func TestDialFallsBackToAPlainServer(t *testing.T) {
-	testenv.CheckLeaks(t)
+	checkLeaksOnHost(t)
 	l := plainTCP(t).listen(t)
 	_, err := conn.Dial("shm", l.Addr().String())
 	wantFatal(t, err, "dial", syscall.ECONNREFUSED)
@@ -66,7 +65,7 @@ func TestDialFallsBackToAPlainServer(t *testing.T) {
 }
 
 func TestNetworksOfOneFamily(t *testing.T) {
-	testenv.CheckLeaks(t)
+	checkLeaksOnHost(t)
 	for _, c := range []struct{ network, other, address string }{{"tcp4", "tcp6", "127.0.0.1:0"}, {"tcp6", "tcp4", "[::1]:0"}} {
 		s := loopback(t, c.network, conn.SHM)
 		l := s.listenOn(t, c.address)
@@ -79,7 +78,7 @@ func TestNetworksOfOneFamily(t *testing.T) {
 }
 
 func TestListenerNeedsItsPortOnEveryTransport(t *testing.T) {
-	testenv.CheckLeaks(t)
+	checkLeaksOnHost(t)
 	for _, holder := range []stack{plainTCP(t), loopback(t, "shm", conn.SHM)} {
 		l := holder.listen(t)
 		_, err := conn.Listen("tcp", l.Addr().String())

@@ -70,7 +70,7 @@ type peerProcess struct {
 }
 
 // startPeer returns a process that has dialled this one, and this end of the
-// connection. The process has the settings that s had at first.
+// connection. The process has the settings of the row that s is named after.
 func (s stack) startPeer(t *testing.T, role string, size int) (peerProcess, duplex) {
 	t.Helper()
 	l := s.listen(t)
@@ -175,14 +175,10 @@ func TestLiveness(t *testing.T) {
 	timeout := shortLiveness()
 	cases := map[string]func(*testing.T, stack){
 		"a frozen peer is dropped": func(t *testing.T, s stack) {
-			peer, c := s.startPeer(t, "idler", 0)
-			peer.freeze(t)
-			wantFatal(t, readError(c), "read", syscall.ECONNRESET)
+			wantFatal(t, readError(frozenPeer(t, s)), "read", syscall.ECONNRESET)
 		},
 		"a frozen peer ends a blocked Write": func(t *testing.T, s stack) {
-			peer, c := s.startPeer(t, "idler", 0)
-			peer.freeze(t)
-			wantFatal(t, writeForever(c), "write", syscall.ECONNRESET, syscall.EPIPE)
+			wantFatal(t, writeForever(frozenPeer(t, s)), "write", syscall.ECONNRESET, syscall.EPIPE)
 		},
 		"an idle peer stays": func(t *testing.T, s stack) {
 			peer, c := s.startPeer(t, "idler", 0)
@@ -209,6 +205,14 @@ func TestLiveness(t *testing.T) {
 		}
 		running.Wait()
 	})
+}
+
+// frozenPeer's deadline comes before the default liveness timeout would drop the peer.
+func frozenPeer(t *testing.T, s stack) duplex {
+	peer, c := s.startPeer(t, "idler", 0)
+	peer.freeze(t)
+	noError(t, c.SetDeadline(time.Now().Add(20*time.Second)))
+	return c
 }
 
 func survivePause(t *testing.T, s stack, pause time.Duration) {

@@ -121,12 +121,16 @@ func onStacks(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 	if len(stacks) == 0 {
 		t.Skip("the transport under test is not used here")
 	}
-	// In the VM each check starts six processes, so only TestMain makes one.
-	if !testenv.InVM() {
-		testenv.CheckLeaks(t)
-	}
+	checkLeaksOnHost(t)
 	for _, s := range stacks {
 		t.Run(s.name, func(t *testing.T) { test(t, s) })
+	}
+}
+
+// checkLeaksOnHost leaves the VM to TestMain, because each check there starts six processes.
+func checkLeaksOnHost(t *testing.T) {
+	if !testenv.InVM() {
+		testenv.CheckLeaks(t)
 	}
 }
 

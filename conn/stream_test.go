@@ -18,6 +18,20 @@ func TestEitherEndMaySpeakFirst(t *testing.T) {
 	})
 }
 
+// With liveness off, no ping can shake loose a handshake that has stuck.
+func TestServerSpeaksFirstToASilentClient(t *testing.T) {
+	onFabric(t, func(t *testing.T, s stack) {
+		s.config.LivenessTimeout = -1
+		l := s.listen(t)
+		for range 20 {
+			client, server := s.dial(t, l.Addr().String()), s.accept(t, l)
+			noError(t, put(server, []byte("220 ready")))
+			noError(t, get(client, []byte("220 ready")))
+			waitAll(t, spawn(server.Close), spawn(client.Close))
+		}
+	})
+}
+
 // The sizes straddle every likely inline limit and buffer size, less a header.
 func TestSizesAroundPowersOfTwo(t *testing.T) {
 	onAll(t, func(t *testing.T, s stack) {
