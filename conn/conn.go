@@ -101,7 +101,7 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if c.tcp != nil {
 		return c.readFromTCP(r)
 	}
-	n, readErr, writeErr := stream.Of(c).ReadFrom(r)
+	n, readErr, writeErr := stream.Of(c).CopyFrom(r)
 	if writeErr != nil {
 		return n, c.wrap("readfrom", writeErr)
 	}
@@ -133,7 +133,7 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 		}
 		return c.tcp.WriteTo(w)
 	}
-	n, readErr, writeErr := stream.Of(c).WriteTo(w)
+	n, readErr, writeErr := stream.Of(c).CopyTo(w)
 	if writeErr != nil {
 		return n, c.wrap("writeto", writeErr)
 	}

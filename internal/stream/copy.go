@@ -5,9 +5,9 @@ import (
 	"io/fs"
 )
 
-// ReadFrom writes what it reads from r. It keeps the two kinds of error apart,
+// CopyFrom writes what it reads from r. It keeps the two kinds of error apart,
 // because only the stream's own need wrapping.
-func (s *Stream) ReadFrom(r io.Reader) (total int64, readErr, writeErr error) {
+func (s *Stream) CopyFrom(r io.Reader) (total int64, readErr, writeErr error) {
 	// Any other reader may block for ever, and must not hold pinned memory meanwhile.
 	direct := isRegularFile(r)
 	buf := frameBuffers.Get().(*frameBuffer)
@@ -47,8 +47,8 @@ func isRegularFile(r io.Reader) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
-// WriteTo writes to w until the stream ends.
-func (s *Stream) WriteTo(w io.Writer) (total int64, readErr, writeErr error) {
+// CopyTo writes to w until the stream ends.
+func (s *Stream) CopyTo(w io.Writer) (total int64, readErr, writeErr error) {
 	for writeErr == nil {
 		// An idle connection holds no buffer.
 		s.enter(&s.in.side)
