@@ -92,7 +92,7 @@ func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
 		return consumed.WriteTo(c.tcp)
 	}
 	n, err := stream.Of(c).WriteBuffers(bufs)
-	return n, c.wrap("write", err)
+	return n, c.wrap("writev", err)
 }
 
 // ReadFrom implements [io.ReaderFrom]. On RDMA it reads a file straight into

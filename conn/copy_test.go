@@ -201,11 +201,7 @@ func TestWriteBuffersIsOneWrite(t *testing.T) {
 func TestTimedOutWriteBuffersCountsExactly(t *testing.T) {
 	onSluice(t, func(t *testing.T, s stack) {
 		a, b := s.pair(t)
-		op := "write"
-		if s.transport == conn.TCP {
-			op = "writev"
-		}
-		sent, _ := fillUntilTimeout(t, a, op, func(p []byte) (int, error) {
+		sent, _ := fillUntilTimeout(t, a, "writev", func(p []byte) (int, error) {
 			n, err := a.(*conn.Conn).WriteBuffers(scatter(p))
 			return int(n), err
 		})

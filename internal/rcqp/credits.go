@@ -45,6 +45,12 @@ func (c *credits) canSend() bool {
 
 func (c *credits) mustReturn() bool { return c.owed() >= c.threshold }
 
+// returnExpected reports whether so many credits are out that the peer is bound
+// to send a frame, by rule 3.
+func (c *credits) returnExpected() bool {
+	return c.peerDepth-c.available() >= max(2, c.peerDepth/2)
+}
+
 // spend takes the credit for one frame, and returns the count for its header.
 func (c *credits) spend() uint16 {
 	c.spent++

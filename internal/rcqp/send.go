@@ -13,6 +13,9 @@ import (
 // has its index in sender.ops for an id.
 const unsignalledID = 2 << 32
 
+// gatherSize is the payload from which a frame is worth its cost by itself.
+const gatherSize = SmallSize / 2
+
 type sender struct {
 	slots  sendSlots
 	inline int
@@ -81,6 +84,13 @@ func (q *QP) room() int {
 		return tx.peerLarge
 	}
 	return tx.peerSmall
+}
+
+// Gathering reports whether a small payload should wait for more to join it. That
+// is so when the peer is half its queue behind: the frame that it must then send
+// brings a call of Pump within one round trip.
+func (q *QP) Gathering(size int) bool {
+	return size <= gatherSize && q.credits.returnExpected()
 }
 
 // Send adds a frame with as much of payload as fits, and reports whether it

@@ -164,19 +164,25 @@ func (q *QP) Wake(w *Waiter) {
 	}
 }
 
+// WaitBriefly is the part of Wait that does not sleep. It reports whether w was woken.
+func (q *QP) WaitBriefly(w *Waiter) bool {
+	w.woken = false
+	if q.Poll(); !w.woken && q.err == nil && !q.watch.spinning && !q.watch.swept {
+		q.spin(w)
+	}
+	return w.woken || q.err != nil
+}
+
+// Brisk reports whether the last wait needed no event.
+func (q *QP) Brisk() bool { return q.watch.brisk }
+
 // Wait makes progress until Wake is called for w. It may release the lock
 // meanwhile. The user must wake its waiters when the connection fails.
 func (q *QP) Wait(w *Waiter) {
-	w.woken = false
-	if q.Poll(); w.woken || q.err != nil {
+	if q.WaitBriefly(w) {
 		return
 	}
 	watch := &q.watch
-	if !watch.spinning && !watch.swept {
-		if q.spin(w); w.woken {
-			return
-		}
-	}
 	if w.wake == nil {
 		w.wake = make(chan struct{}, 1)
 	}

@@ -52,7 +52,7 @@ func (s *Stream) CopyTo(w io.Writer) (total int64, readErr, writeErr error) {
 	for writeErr == nil {
 		// An idle connection holds no buffer.
 		s.enter(&s.in.side)
-		readErr = s.awaitInput()
+		readErr = s.awaitInput(true)
 		s.leave(&s.in.side)
 		if readErr != nil {
 			break

@@ -61,13 +61,25 @@ func (s *Stream) dataArrived(size int) error {
 }
 
 // Read implements io.Reader.
-func (s *Stream) Read(p []byte) (int, error) {
+func (s *Stream) Read(p []byte) (int, error) { return s.read(p, true) }
+
+// ReadBriefly is like Read, but returns nothing rather than sleep.
+func (s *Stream) ReadBriefly(p []byte) (int, error) { return s.read(p, false) }
+
+// Brisk reports whether input has lately come within a spin.
+func (s *Stream) Brisk() bool {
+	s.q.Lock()
+	defer s.q.Unlock()
+	return s.q.Brisk()
+}
+
+func (s *Stream) read(p []byte, maySleep bool) (int, error) {
 	s.enter(&s.in.side)
 	defer s.leave(&s.in.side)
 	if len(p) == 0 && !s.end.closed {
 		return 0, nil
 	}
-	if err := s.awaitInput(); err != nil {
+	if err := s.awaitInput(maySleep); err != nil {
 		return 0, err
 	}
 	n := s.in.backlog.read(p)
@@ -81,10 +93,11 @@ func (s *Stream) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// awaitInput returns nil once there is something to read.
-func (s *Stream) awaitInput() error {
+// awaitInput returns nil once there is something to read, or if it would have to
+// sleep and may not.
+func (s *Stream) awaitInput(maySleep bool) error {
 	in := &s.in
-	for s.q.Reading(); ; s.q.Wait(&in.waiter) {
+	for s.q.Reading(); ; {
 		switch {
 		case s.end.closed:
 			return net.ErrClosed
@@ -100,6 +113,10 @@ func (s *Stream) awaitInput() error {
 			return io.EOF
 		case s.q.Err() != nil:
 			return s.q.Err()
+		case maySleep:
+			s.q.Wait(&in.waiter)
+		case !s.q.WaitBriefly(&in.waiter):
+			return nil
 		}
 	}
 }

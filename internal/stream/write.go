@@ -18,6 +18,8 @@ const (
 	// A write of up to maxStagedWrite that cannot go at once is copied aside, to
 	// join the next frame. For a larger one, waiting is cheaper than the copy.
 	maxStagedWrite = 8 << 10
+	// stagedBatch is as much as a burst of small writes gathers by choice.
+	stagedBatch = 16 << 10
 )
 
 type frameBuffer [FrameSize]byte
@@ -64,6 +66,39 @@ func (s *Stream) Write(p []byte) (int, error) {
 	return s.write(p)
 }
 
+// TryWrite writes as much of p as it can without waiting. It leaves errors to Write.
+func (s *Stream) TryWrite(p []byte) int {
+	s.q.Lock()
+	defer s.q.Unlock()
+	out := &s.out
+	if out.busy || s.writeError() != nil {
+		return 0
+	}
+	start := out.accepted
+	s.offer(p)
+	rest := out.pending
+	if out.pending = nil; len(rest) > 0 && s.writeError() == nil && s.stage(rest) {
+		s.q.Pump()
+	}
+	return int(out.accepted - start)
+}
+
+// offer sends what can go of p, and leaves the rest pending.
+func (s *Stream) offer(p []byte) {
+	if len(s.out.staged) > 0 && s.stage(p) {
+		// The QP is watched while bytes are staged, so a poll would only end the
+		// batch early.
+		if len(s.out.staged) >= stagedBatch {
+			s.q.Poll()
+		}
+		return
+	}
+	s.out.pending = p
+	if s.q.Pump(); len(s.out.pending) > 0 {
+		s.q.Poll()
+	}
+}
+
 // WriteBuffers writes the slices as one Write, and joins the small ones.
 func (s *Stream) WriteBuffers(bufs [][]byte) (total int64, err error) {
 	s.enter(&s.out.side)
@@ -101,10 +136,7 @@ func (s *Stream) write(p []byte) (int, error) {
 	}
 	out := &s.out
 	start := out.accepted
-	out.pending = p
-	if s.q.Pump(); len(out.pending) > 0 {
-		s.q.Poll()
-	}
+	s.offer(p)
 	var err error
 	for stalled := false; len(out.pending) > 0; s.q.Wait(&out.waiter) {
 		if err = s.writeError(); err != nil {
@@ -191,6 +223,9 @@ func (s *Stream) dropStaged() {
 
 func (s *Stream) sendData() {
 	out := &s.out
+	if !s.end.fin && s.q.Gathering(len(out.staged)+len(out.pending)) {
+		return
+	}
 	for len(out.staged) > 0 {
 		n, ok := s.send(out.staged)
 		if !ok {
