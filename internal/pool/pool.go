@@ -233,6 +233,12 @@ func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Re
 	cost := pinCost(dev, mem)
 	p.mu.Lock()
 	ok := cost == 0 || p.charge(&p.pinned, cost, false)
+	if !ok && int64(cost) <= p.pinned.borrowable() {
+		p.mu.Unlock()
+		p.evict(cost)
+		p.mu.Lock()
+		ok = p.charge(&p.pinned, cost, false)
+	}
 	if !ok {
 		p.refusals++
 	}
@@ -246,6 +252,12 @@ func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Re
 		return nil, fmt.Errorf("registering %d bytes with %s: %w", len(mem), dev.Name(), err)
 	}
 	return r, nil
+}
+
+func (p *Pool) hasRoomToPin(n int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.pinned.admits(n, false)
 }
 
 // Unpin undoes Pin. If it fails, the memory still counts against the budget.

@@ -190,13 +190,15 @@ func TestRegistrationOnFirstUse(t *testing.T) {
 	p := testenv.NewPool(t, int64(3*page))
 	b := reserve(t, p, nil, page, 1)[0]
 	defer b.Release()
+	m := pool.Use(b.Bytes())
+	defer m.Done()
 	first := new(card)
 	for _, dev := range []*card{first, first, new(card)} {
-		if r, err := b.Memory().RegionOn(dev); err != nil || !r.Contains(b.Bytes()) || dev.registrations.Load() != 1 {
+		if r, err := m.RegionOn(dev); err != nil || !r.Contains(b.Bytes()) || dev.registrations.Load() != 1 {
 			t.Fatalf("got %v after %d registrations", err, dev.registrations.Load())
 		}
 	}
-	if _, err := b.Memory().RegionOn(new(card)); !errors.Is(err, pool.ErrExhausted) {
+	if _, err := m.RegionOn(new(card)); !errors.Is(err, pool.ErrExhausted) {
 		t.Errorf("a registration beyond the budget gave %v", err)
 	}
 }

@@ -2,7 +2,6 @@ package pool
 
 import (
 	"fmt"
-	"sync"
 
 	"go.uber.org/atomic"
 
@@ -18,8 +17,11 @@ func access(dev verbs.Device) verbs.Access {
 }
 
 type slab struct {
-	Memory
+	pool  *Pool
+	mem   []byte
 	class *class
+	// shared is set for a slab that was made for no device.
+	shared *Memory
 	// region is the registration with the class's device, if it has one.
 	region *verbs.Region
 	// generations counts each buffer's releases, which tells a stale handle.
@@ -35,12 +37,15 @@ func newSlab(p *Pool, c *class, count int) (*slab, error) {
 	if err != nil {
 		return nil, fmt.Errorf("mapping memory: %w", err)
 	}
-	s := &slab{Memory: Memory{pool: p, mem: mem}, class: c, generations: make([]atomic.Uint32, count)}
-	if c.dev != nil {
-		if s.region, err = c.dev.Register(mem, access(c.dev)); err != nil {
-			unmapMemory(mem)
-			return nil, fmt.Errorf("registering memory with %s: %w", c.dev.Name(), err)
-		}
+	s := &slab{pool: p, mem: mem, class: c, generations: make([]atomic.Uint32, count)}
+	if c.dev == nil {
+		s.shared, err = p.Adopt(mem)
+	} else if s.region, err = c.dev.Register(mem, access(c.dev)); err != nil {
+		err = fmt.Errorf("registering memory with %s: %w", c.dev.Name(), err)
+	}
+	if err != nil {
+		unmapMemory(mem)
+		return nil, err
 	}
 	for i := range count {
 		s.free = append(s.free, count-1-i)
@@ -52,7 +57,7 @@ func (s *slab) empty() bool { return len(s.free) == len(s.generations) }
 
 // destroy leaves the slab mapped, and counted, if a device will not let go of it.
 func (s *slab) destroy() {
-	if s.Deregister() != nil || s.region != nil && s.class.dev.Deregister(s.region) != nil {
+	if s.shared != nil && s.shared.Close() != nil || s.region != nil && s.class.dev.Deregister(s.region) != nil {
 		return
 	}
 	unmapMemory(s.mem)
@@ -81,13 +86,13 @@ func (b Buffer) Bytes() []byte {
 // Region returns the registration with the device that the buffer was made for.
 func (b Buffer) Region() *verbs.Region { return b.slab.region }
 
-// Memory returns the slab, through which any device can be given the buffer.
-func (b Buffer) Memory() *Memory { return &b.slab.Memory }
-
 // TryRelease ends the loan, and reports false if it had ended already.
 func (b Buffer) TryRelease() bool {
 	if b.slab == nil || !b.slab.generations[b.index].CompareAndSwap(b.generation, b.generation+1) {
 		return false
+	}
+	if b.slab.shared != nil && b.slab.shared.lost.Load() {
+		return true
 	}
 	poison(b.Bytes())
 	b.slab.pool.put(b.slab, b.index)
@@ -100,48 +105,4 @@ func (b Buffer) Release() {
 	if !b.TryRelease() {
 		panic("sluice: a pool buffer was released twice")
 	}
-}
-
-// Memory is a range that is registered with each device that comes to use it.
-type Memory struct {
-	pool *Pool
-	mem  []byte
-
-	// mu guards regions, and is held while one is made.
-	mu      sync.Mutex
-	regions map[verbs.Device]*verbs.Region
-}
-
-// Adopt wraps memory that belongs to the caller.
-func (p *Pool) Adopt(mem []byte) *Memory { return &Memory{pool: p, mem: mem} }
-
-// RegionOn returns the registration with dev, and makes it if the budget allows.
-func (m *Memory) RegionOn(dev verbs.Device) (*verbs.Region, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if r := m.regions[dev]; r != nil {
-		return r, nil
-	}
-	r, err := m.pool.Pin(dev, m.mem, access(dev))
-	if err != nil {
-		return nil, err
-	}
-	if m.regions == nil {
-		m.regions = map[verbs.Device]*verbs.Region{}
-	}
-	m.regions[dev] = r
-	return r, nil
-}
-
-// Deregister undoes every RegionOn.
-func (m *Memory) Deregister() error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for dev, r := range m.regions {
-		if err := m.pool.Unpin(dev, r); err != nil {
-			return err
-		}
-		delete(m.regions, dev)
-	}
-	return nil
 }

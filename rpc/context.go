@@ -1,0 +1,104 @@
+package rpc
+
+import (
+	"context"
+	"maps"
+	"net"
+	"sync"
+	"time"
+)
+
+// Metadata is a set of pairs that goes with a call. Keys and values may hold any bytes.
+type Metadata map[string]string
+
+type (
+	outgoingKey struct{}
+	incomingKey struct{}
+)
+
+// WithMetadata returns a context whose calls carry md, added to what ctx's carry.
+func WithMetadata(ctx context.Context, md Metadata) context.Context {
+	merged := Metadata{}
+	maps.Copy(merged, outgoingMetadata(ctx))
+	maps.Copy(merged, md)
+	return context.WithValue(ctx, outgoingKey{}, merged)
+}
+
+func outgoingMetadata(ctx context.Context) Metadata {
+	md, _ := ctx.Value(outgoingKey{}).(Metadata)
+	return md
+}
+
+// IncomingMetadata returns what came with the call that a handler's ctx belongs
+// to. It is not passed on to the calls that the handler makes.
+func IncomingMetadata(ctx context.Context) Metadata {
+	if c, ok := ctx.Value(incomingKey{}).(*callContext); ok {
+		return c.metadata
+	}
+	return nil
+}
+
+// PeerAddr returns the address of the client whose call a handler's ctx belongs
+// to, or nil for any other context.
+func PeerAddr(ctx context.Context) net.Addr {
+	if c, ok := ctx.Value(incomingKey{}).(*callContext); ok {
+		return c.conn.RemoteAddr()
+	}
+	return nil
+}
+
+// A callContext is a handler's context. Most handlers never wait on theirs, so it
+// makes a real one, with its channel and timer, only when asked.
+type callContext struct {
+	conn     net.Conn
+	metadata Metadata
+	deadline time.Time
+
+	// mu guards the fields below.
+	mu       sync.Mutex
+	real     context.Context
+	stop     context.CancelFunc
+	canceled bool
+}
+
+func (c *callContext) materialize() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.real == nil {
+		if c.deadline.IsZero() {
+			c.real, c.stop = context.WithCancel(context.Background())
+		} else {
+			c.real, c.stop = context.WithDeadline(context.Background(), c.deadline)
+		}
+		if c.canceled {
+			c.stop()
+		}
+	}
+	return c.real
+}
+
+func (c *callContext) cancel() {
+	c.mu.Lock()
+	c.canceled = true
+	stop := c.stop
+	c.mu.Unlock()
+	if stop != nil {
+		stop()
+	}
+}
+
+func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+func (c *callContext) Done() <-chan struct{}       { return c.materialize().Done() }
+func (c *callContext) Err() error                  { return c.materialize().Err() }
+
+func (c *callContext) Value(key any) any {
+	if key == (incomingKey{}) {
+		return c
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.real == nil {
+		return nil
+	}
+	return c.real.Value(key) // through which a child context finds it, and needs no goroutine
+}

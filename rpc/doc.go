@@ -1,0 +1,10 @@
+// Package rpc makes concurrent calls on one connection: named methods with byte
+// payloads, and no code generator. It runs on any net.Conn. On Sluice's own
+// transports, the receiver pulls a large body with RDMA READ.
+//
+// A call has one of two forms, and either form of client can call either form of
+// handler. The plain form, [Client.Call] and [Server.HandleFunc], passes ordinary
+// slices. The buffer form, [Client.CallBuffers] and [Server.HandleBuffers], is for
+// storage: it keeps a small header apart from the body, and moves the body between
+// buffers that the two ends choose, without a copy.
+package rpc

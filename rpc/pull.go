@@ -1,0 +1,240 @@
+package rpc
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// pullers is how many pieces of one body are in flight, so that one is being
+// prepared while another moves.
+const pullers = 2
+
+// A pull is one piece of a deferred body on its way here.
+type pull struct {
+	mayRead bool
+	changed chan struct{}
+
+	// mu guards the fields below, and is held to write to the memory of rest.
+	mu sync.Mutex
+	// rest is what neither a chunk nor an offer has covered, and left its size.
+	rest    segments
+	left    int
+	offered []offered
+	damaged bool
+	closed  bool
+}
+
+type offered struct {
+	offer
+	dst []byte
+}
+
+// pullRange fills dst from the body of call id, which is total bytes long. When it
+// returns, nothing touches dst any more.
+func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64, dst segments) *Error {
+	var (
+		mu    sync.Mutex // guards rest, offset and first
+		rest  = dst.slice(0, dst.size())
+		first *Error
+		wg    sync.WaitGroup
+	)
+	useRead := s.direct != nil && total > s.cfg.ReadThreshold
+	work := func() {
+		for {
+			mu.Lock()
+			if first != nil || len(rest) == 0 {
+				mu.Unlock()
+				return
+			}
+			piece, at := nextPiece(rest, useRead), offset
+			offset += piece.size()
+			rest.skip(int(piece.size()))
+			mu.Unlock()
+			if err := s.pullPiece(ctx, id, at, piece, useRead); err != nil {
+				mu.Lock()
+				if first == nil {
+					first = err
+				}
+				mu.Unlock()
+			}
+		}
+	}
+	if len(rest) > 1 || rest.size() > pieceSize {
+		for range pullers - 1 {
+			wg.Go(work)
+		}
+	}
+	work()
+	wg.Wait()
+	return first
+}
+
+// nextPiece keeps a buffer that is worth a READ in pieces of its own.
+func nextPiece(rest segments, useRead bool) segments {
+	n := 0
+	for i, b := range rest {
+		if useRead && len(b) >= minExposure {
+			if i == 0 {
+				n = len(b)
+			}
+			break
+		}
+		if n += min(len(b), pieceSize); n >= pieceSize {
+			break
+		}
+	}
+	return rest.slice(0, int64(min(n, pieceSize)))
+}
+
+func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst segments, useRead bool) *Error {
+	if ctx.Err() != nil {
+		return interrupted(ctx)
+	}
+	p := &pull{rest: dst, left: int(dst.size()), changed: make(chan struct{}, 1)}
+	req, flags := pullRequest{offset: offset, size: p.left}, frameFlags(0)
+	var target hold
+	if useRead && len(dst[0]) >= minExposure {
+		if target, p.mayRead = s.direct.target(dst[0]); p.mayRead {
+			flags = flagMayRead
+			defer s.direct.drop(target)
+		} else {
+			s.stats.fallbacks.Inc()
+		}
+	}
+	s.mu.Lock()
+	s.lastTag++
+	req.tag, s.pulls[s.lastTag] = s.lastTag, p
+	s.mu.Unlock()
+	defer s.closePull(req.tag, p)
+	defer s.stallTimer("send a body")()
+	s.out.send(kindPull, flags, id, req.encode())
+
+	for {
+		p.mu.Lock()
+		var next offered
+		if len(p.offered) > 0 {
+			next, p.offered = p.offered[0], p.offered[1:]
+		}
+		left, damaged := p.left, p.damaged
+		p.mu.Unlock()
+		switch {
+		case next.dst != nil:
+			if err := s.readOffer(next, target); err != nil {
+				return err
+			}
+			continue
+		case damaged:
+			return errChecksum
+		case left == 0:
+			return nil
+		}
+		select {
+		case <-p.changed:
+		case <-ctx.Done():
+			return interrupted(ctx)
+		case <-s.failed:
+			return s.err
+		}
+	}
+}
+
+// readOffer cannot be cancelled, because a device cannot be.
+func (s *session) readOffer(o offered, target hold) *Error {
+	bound := time.AfterFunc(s.cfg.StallTimeout, func() { s.stalled("serve a READ") })
+	err := s.direct.read(o.dst, target, o.offer)
+	bound.Stop()
+	if err != nil {
+		s.abort(err)
+		return s.err
+	}
+	s.stats.receivedByRead.Add(uint64(o.size))
+	s.progress.Inc()
+	s.out.send(kindRelease, flagRead, o.id)
+	if s.codec.checksum && s.codec.sum(o.dst) != o.sum {
+		return errChecksum
+	}
+	return nil
+}
+
+func (s *session) closePull(tag uint64, p *pull) {
+	s.mu.Lock()
+	delete(s.pulls, tag)
+	s.mu.Unlock()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	for _, o := range p.offered {
+		s.out.send(kindRelease, 0, o.id)
+	}
+}
+
+// lockPull returns the pull with its lock held, or nil if it has been given up.
+func (s *session) lockPull(tag uint64) *pull {
+	s.mu.Lock()
+	p := s.pulls[tag]
+	s.mu.Unlock()
+	if p == nil {
+		return nil
+	}
+	if p.mu.Lock(); p.closed {
+		p.mu.Unlock()
+		return nil
+	}
+	return p
+}
+
+func (p *pull) advance(n int) {
+	p.rest.skip(n)
+	p.left -= n
+	if p.left == 0 || p.damaged || len(p.offered) > 0 {
+		select {
+		case p.changed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+var errExcess = violation("it sent more of a body than was pulled")
+
+func (s *session) dataArrived(f frame) error {
+	c, err := parseData(f)
+	if err != nil {
+		return err
+	}
+	p := s.lockPull(f.id)
+	if p == nil {
+		return nil
+	}
+	defer p.mu.Unlock()
+	if c.size > p.left {
+		return errExcess
+	}
+	intact, err := s.codec.decodeInto(p.rest, c)
+	if err != nil {
+		return err
+	}
+	s.stats.receivedByStream.Add(uint64(c.size))
+	s.progress.Inc()
+	p.damaged = p.damaged || !intact
+	p.advance(c.size)
+	return nil
+}
+
+func (s *session) offerArrived(f frame) error {
+	o, err := parseOffer(f.payload)
+	if err != nil {
+		return err
+	}
+	p := s.lockPull(f.id)
+	if p == nil {
+		return s.out.release(o.id)
+	}
+	defer p.mu.Unlock()
+	if !p.mayRead || o.size > p.left {
+		return errExcess
+	}
+	p.offered = append(p.offered, offered{o, p.rest[0][:o.size]})
+	p.advance(o.size)
+	return nil
+}

@@ -1,0 +1,82 @@
+package rpc
+
+import (
+	"context"
+	"io"
+	"sync"
+)
+
+// A Request is a call as a handler of the buffer form sees it. Its body can be
+// read until the handler returns, in any order and any number of times.
+type Request struct {
+	// Header is the request's header, which the handler may keep.
+	Header []byte
+	// Size is the size of the body.
+	Size int64
+
+	call *serverCall
+	ctx  context.Context
+
+	// mu makes pulls take turns, and guards err.
+	mu sync.Mutex
+	// err lasts, because a pull that was given up is still open at the peer.
+	err error
+}
+
+// Pull fills the buffers, in order, with the body from offset on. It fails if
+// that range is not within the body, or if the handler's context ends. Nothing
+// touches the buffers after it returns. See [Client.CallBuffers] for the kinds of memory.
+func (r *Request) Pull(offset int64, into ...[]byte) error {
+	c, dst := r.call, segments(into)
+	size := dst.size()
+	if offset < 0 || offset > c.size-size {
+		return errorf(InvalidArgument, "%d bytes at offset %d are not within the body of %d bytes", size, offset, c.size)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.err != nil:
+	case !c.deferred:
+		dst.fill(c.body[offset:][:size])
+	default:
+		if err := c.s.pullRange(r.ctx, c.id, c.size, offset, dst); err != nil {
+			r.err = err
+		}
+	}
+	return r.err
+}
+
+// ReadAt implements [io.ReaderAt] with [Request.Pull].
+func (r *Request) ReadAt(p []byte, offset int64) (int, error) {
+	if offset >= r.call.size {
+		return 0, io.EOF
+	}
+	n := int(min(int64(len(p)), r.call.size-max(offset, 0)))
+	if err := r.Pull(offset, p[:n]); err != nil {
+		return 0, err
+	}
+	if n < len(p) {
+		return n, io.EOF
+	}
+	return n, nil
+}
+
+// close waits for a pull that the handler has left running.
+func (r *Request) close() {
+	r.call.cancel()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.err = errorf(InvalidArgument, "the request was read after its handler returned")
+}
+
+// A Response is the answer of a handler of the buffer form.
+type Response struct {
+	// Header is small, and reaches the caller before the body does.
+	Header []byte
+	// Body is the bytes of these buffers, in order. The client reads a large one in
+	// place, so they must stay as they are until Release is called.
+	Body [][]byte
+	// Release, if not nil, is called once when nothing touches Header and Body any
+	// more, however the call ends, and also if the handler returned an error.
+	Release func()
+}

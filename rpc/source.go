@@ -1,0 +1,250 @@
+package rpc
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A source is a deferred body, which the peer pulls in pieces.
+type source struct {
+	body segments
+	size int64
+	// inPlace says that the owner waits for the peer, so that body itself can be
+	// exposed. Otherwise a copy is.
+	inPlace bool
+	pulls   atomic.Int32
+	// exposures counts what the peer has not released.
+	exposures sync.WaitGroup
+	closing   chan struct{}
+
+	// mu is held to use body, which is never for longer than a copy takes, and
+	// guards closed.
+	mu     sync.RWMutex
+	closed bool
+}
+
+func (s *session) openSource(id uint64, body segments, inPlace bool) *source {
+	src := &source{body: slices.Clone(body), size: body.size(), inPlace: inPlace, closing: make(chan struct{})}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sources[id] = src
+	return src
+}
+
+// closeSource returns when neither this process, its device nor the peer touches
+// the body. It also waits for the copies to be revoked, unless cancel is closed.
+func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
+	s.mu.Lock()
+	delete(s.sources, id)
+	s.mu.Unlock()
+	src.mu.Lock()
+	src.closed = true
+	src.mu.Unlock()
+	close(src.closing)
+	if src.inPlace || cancel == nil {
+		src.exposures.Wait()
+		return
+	}
+	revoked := make(chan struct{})
+	go func() {
+		src.exposures.Wait()
+		close(revoked)
+	}()
+	select {
+	case <-revoked:
+	case <-cancel:
+	}
+}
+
+// use runs f unless the source has been closed.
+func (src *source) use(f func()) bool {
+	src.mu.RLock()
+	defer src.mu.RUnlock()
+	if !src.closed {
+		f()
+	}
+	return !src.closed
+}
+
+func (s *session) pullArrived(f frame) error {
+	req, err := parsePull(f.payload)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	src := s.sources[f.id]
+	s.mu.Unlock()
+	switch {
+	case src == nil: // the call was cancelled, which the peer is about to learn
+		return nil
+	case req.offset > src.size-int64(req.size):
+		return violation("it pulled beyond the end of a body")
+	case src.pulls.Inc() > maxPulls:
+		return violation("it has more than %d pulls open for one body", maxPulls)
+	}
+	go s.servePull(src, req, f.flags&flagMayRead != 0 && s.direct != nil)
+	return nil
+}
+
+func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
+	parts := src.body.slice(req.offset, int64(req.size))
+	mayRead = mayRead && (src.inPlace || !s.compresses(src, parts[0]))
+	for len(parts) > 0 {
+		// The peer may open another pull as soon as it has the last part.
+		done := func(n int) {
+			if parts.skip(n); len(parts) == 0 {
+				src.pulls.Dec()
+			}
+		}
+		if b := parts[0]; mayRead && len(b) >= minExposure {
+			if e := s.expose(src, b); e != nil {
+				done(len(b))
+				s.out.send(kindExpose, 0, req.tag, e.offer.encode())
+				continue
+			}
+			mayRead = false
+			s.stats.fallbacks.Inc()
+		}
+		n := chunkSize
+		if mayRead {
+			n = len(parts[0])
+		}
+		if !s.streamChunk(src, req.tag, parts.slice(0, int64(n)), done) {
+			return
+		}
+	}
+}
+
+// compresses reports whether a piece that starts with b is better compressed than READ.
+func (s *session) compresses(src *source, b []byte) (shrinks bool) {
+	if s.codec.compression != NoCompression {
+		src.use(func() {
+			c, buf := s.codec.encode(b[:min(len(b), minExposure)])
+			recycle(buf)
+			shrinks = c.compressed
+		})
+	}
+	return shrinks
+}
+
+func (s *session) streamChunk(src *source, tag uint64, parts segments, done func(int)) bool {
+	select {
+	case s.bulkTurn <- struct{}{}:
+		defer func() { <-s.bulkTurn }()
+	case <-src.closing:
+		return false
+	}
+	return s.out.awaitRoom(bulkBacklog, src.closing) && src.use(func() {
+		b, joined := parts.joined()
+		c, packed := s.codec.encode(b)
+		head := c.head()
+		done(c.size)
+		s.countSent(c)
+		s.out.send(kindData, c.flags(), tag, head[:], c.bytes)
+		s.progress.Inc()
+		inlineBody{joined, packed}.recycle()
+	})
+}
+
+// An exposure is one range that the peer may READ until it releases it. It can
+// outlive its call.
+type exposure struct {
+	s       *session
+	src     *source
+	offer   offer
+	bytes   []byte
+	staging pool.Buffer // holds bytes, unless they are the source's own
+	grant   grant
+	lease   *time.Timer
+}
+
+// expose returns nil if that would have to wait for anything.
+func (s *session) expose(src *source, b []byte) *exposure {
+	s.mu.Lock()
+	room := s.exposed < maxExposures
+	if room {
+		s.exposed++
+	}
+	s.mu.Unlock()
+	if !room {
+		return nil
+	}
+	e := &exposure{s: s, src: src, bytes: b}
+	counted, ok := false, false
+	src.use(func() {
+		src.exposures.Add(1)
+		counted, ok = true, src.inPlace || e.stage()
+	})
+	if ok {
+		e.grant, ok = s.direct.grant(e.bytes)
+	}
+	if ok {
+		e.offer = offer{addr: verbs.Address(e.bytes), key: e.grant.key, size: len(b), sum: s.codec.sum(e.bytes)}
+		if s.track(e) {
+			return e
+		}
+		s.direct.revoke(e.grant, e.bytes)
+	}
+	e.staging.TryRelease()
+	if counted {
+		src.exposures.Done()
+	}
+	s.mu.Lock()
+	s.exposed--
+	s.mu.Unlock()
+	return nil
+}
+
+func (e *exposure) stage() (ok bool) {
+	size := pieceSize
+	for size/2 >= len(e.bytes) {
+		size /= 2
+	}
+	if e.staging, ok = e.s.direct.pool.Borrow(nil, size); ok {
+		e.bytes = append(e.staging.Bytes()[:0], e.bytes...)
+	}
+	return ok
+}
+
+func (s *session) track(e *exposure) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err != nil {
+		return false
+	}
+	s.lastTag++
+	e.offer.id, s.exposures[s.lastTag] = s.lastTag, e
+	// Revoking under a READ would end the connection anyway.
+	e.lease = time.AfterFunc(s.cfg.StallTimeout, func() { s.stalled("release a body that was exposed to it") })
+	return true
+}
+
+func (s *session) releaseArrived(f frame) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e := s.exposures[f.id]
+	if e == nil {
+		return violation("it released something that was not exposed")
+	}
+	delete(s.exposures, f.id)
+	s.exposed--
+	if f.flags&flagRead != 0 {
+		s.stats.sentByRead.Add(uint64(len(e.bytes)))
+	}
+	s.progress.Inc()
+	go e.end() // which makes system calls
+	return nil
+}
+
+func (e *exposure) end() {
+	e.lease.Stop()
+	e.s.direct.revoke(e.grant, e.bytes)
+	e.staging.TryRelease()
+	e.src.exposures.Done()
+}

@@ -1,0 +1,284 @@
+package rpc
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+)
+
+// This file has the layouts of docs/protocol.md, as pure functions of slices.
+
+var le = binary.LittleEndian
+
+const (
+	magic       = "SLRP"
+	version     = 1
+	prefaceSize = 40
+)
+
+const (
+	featureRead = 1 << iota
+	featureChecksum
+	featureSnappy
+	featureZstd
+)
+
+// A preface is the first thing that each end sends. Its limits are the sender's.
+type preface struct {
+	oldest, newest      uint8
+	features            uint32
+	maxHeader, maxCalls int
+	maxBody, maxBytes   int64
+}
+
+func (p preface) encode() []byte {
+	b := append([]byte(magic), prefaceSize, p.oldest, p.newest, 0)
+	b = le.AppendUint32(b, p.features)
+	b = le.AppendUint32(b, uint32(p.maxHeader))
+	b = le.AppendUint32(b, uint32(p.maxCalls))
+	// Two line ends make a server of a text protocol answer, rather than wait.
+	b = append(b, "\r\n\r\n"...)
+	b = le.AppendUint64(b, uint64(p.maxBody))
+	return le.AppendUint64(b, uint64(p.maxBytes))
+}
+
+var errForeign = errors.New("the peer is not a Sluice RPC peer; check the address, and that both ends or neither use TLS")
+
+// parsePreface returns a size of zero if b is only the start of one.
+func parsePreface(b []byte) (p preface, size int, err error) {
+	if n := min(len(b), len(magic)); string(b[:n]) != magic[:n] || len(b) > 4 && b[4] < prefaceSize {
+		return p, 0, fmt.Errorf("%w (it sent %q)", errForeign, b[:min(len(b), 24)])
+	}
+	if len(b) <= 4 || len(b) < int(b[4]) {
+		return p, 0, nil
+	}
+	p = preface{
+		oldest: b[5], newest: b[6], features: le.Uint32(b[8:]),
+		maxHeader: int(min(le.Uint32(b[12:]), maxHeaderLimit)), maxCalls: int(min(le.Uint32(b[16:]), math.MaxInt32)),
+		maxBody: int64(min(le.Uint64(b[24:]), math.MaxInt64)), maxBytes: int64(min(le.Uint64(b[32:]), 1<<60)),
+	}
+	if p.oldest > version || p.newest < version {
+		err = fmt.Errorf("the peer speaks Sluice RPC versions %d to %d, and this program version %d; upgrade the older one", p.oldest, p.newest, version)
+	}
+	return p, int(b[4]), err
+}
+
+type frameKind uint8
+
+const (
+	kindCall frameKind = iota + 1
+	kindReply
+	// kindEnd cancels a call, or says that its reply has been pulled.
+	kindEnd
+	kindPull
+	kindData
+	kindExpose
+	kindRelease
+	kindGoAway
+)
+
+type frameFlags uint8
+
+const (
+	// flagDeferred says that the body is to be pulled.
+	flagDeferred frameFlags = 1 << iota
+	flagCompressed
+	// flagMayRead, in a pull, says that its target is ready for a READ.
+	flagMayRead
+	// flagNotRun, in a reply, says that no handler has seen the call.
+	flagNotRun
+	// flagRead, in a release, says that the range was read and not declined.
+	flagRead
+)
+
+const (
+	frameHeaderSize = 16
+	// chunkSize is the most body that one frame carries.
+	chunkSize = 64 << 10
+	// pieceSize is the most that one pull asks for, and maxPulls of them may be
+	// open for one body.
+	pieceSize = 1 << 20
+	maxPulls  = 4
+	// An end has at most maxExposures open on a connection, of minExposure or more.
+	maxExposures = 8
+	minExposure  = 16 << 10
+)
+
+type frame struct {
+	kind  frameKind
+	flags frameFlags
+	// id names a call, except in data and expose (a pull) and release (an exposure).
+	id      uint64
+	payload []byte
+}
+
+// appendFrame adds a frame whose payload is the parts, joined.
+func appendFrame(b []byte, kind frameKind, flags frameFlags, id uint64, parts ...[]byte) []byte {
+	size := 0
+	for _, part := range parts {
+		size += len(part)
+	}
+	b = append(le.AppendUint32(b, uint32(size)), byte(kind), byte(flags), 0, 0)
+	b = le.AppendUint64(b, id)
+	for _, part := range parts {
+		b = append(b, part...)
+	}
+	return b
+}
+
+// parseFrame returns the size of the frame at the start of b. If that is more
+// than len(b), the frame is incomplete.
+func parseFrame(b []byte, maxPayload int) (f frame, size int, err error) {
+	if len(b) < frameHeaderSize {
+		return f, frameHeaderSize, nil
+	}
+	n := le.Uint32(b)
+	if n > uint32(maxPayload) {
+		return f, 0, violation("it sent a frame of %d bytes, and the limit is %d", n, maxPayload)
+	}
+	if size = frameHeaderSize + int(n); size <= len(b) {
+		f = frame{frameKind(b[4]), frameFlags(b[5]), le.Uint64(b[8:]), b[frameHeaderSize:size]}
+	}
+	return f, size, nil
+}
+
+// A message is the payload of a call or a reply.
+type message struct {
+	// word is a call's timeout in nanoseconds, or a reply's code.
+	word uint64
+	size int64
+	// sum is the CRC32C of an inline body, if checksums are on.
+	sum uint32
+	// name is a call's method, or a reply's error message.
+	name, metadata, header []byte
+	inline                 []byte
+}
+
+const messageHeadSize = 32
+
+func (m *message) headerSize() int { return len(m.name) + len(m.metadata) + len(m.header) }
+
+func (m *message) head() (b [messageHeadSize]byte) {
+	le.PutUint64(b[0:], m.word)
+	le.PutUint64(b[8:], uint64(m.size))
+	le.PutUint32(b[16:], m.sum)
+	le.PutUint32(b[20:], uint32(len(m.name)))
+	le.PutUint32(b[24:], uint32(len(m.metadata)))
+	le.PutUint32(b[28:], uint32(len(m.header)))
+	return b
+}
+
+func parseMessage(f frame, maxHeader int) (m message, err error) {
+	b := f.payload
+	if len(b) < messageHeadSize {
+		return m, violation("it sent a short message")
+	}
+	m = message{word: le.Uint64(b), size: int64(le.Uint64(b[8:])), sum: le.Uint32(b[16:])}
+	name, metadata, header := uint64(le.Uint32(b[20:])), uint64(le.Uint32(b[24:])), uint64(le.Uint32(b[28:]))
+	b = b[messageHeadSize:]
+	if name+metadata+header > uint64(min(len(b), maxHeader)) {
+		return m, violation("it sent a header of %d bytes in a message of %d, and the limit is %d", name+metadata+header, len(b), maxHeader)
+	}
+	m.name, m.metadata, m.header, m.inline = b[:name], b[name:][:metadata], b[name+metadata:][:header], b[name+metadata+header:]
+	if deferred := f.flags&flagDeferred != 0; m.size < 0 || deferred && len(m.inline) > 0 || !deferred && m.size > chunkSize {
+		return m, violation("it sent a body with an impossible size")
+	}
+	return m, nil
+}
+
+func appendMetadata(b []byte, md Metadata) []byte {
+	for key, value := range md {
+		b = append(le.AppendUint32(b, uint32(len(key))), key...)
+		b = append(le.AppendUint32(b, uint32(len(value))), value...)
+	}
+	return b
+}
+
+func parseMetadata(b []byte) (md Metadata, err error) {
+	for len(b) > 0 {
+		var pair [2]string
+		for i := range pair {
+			if len(b) < 4 || uint64(le.Uint32(b)) > uint64(len(b)-4) {
+				return nil, violation("its metadata is cut short")
+			}
+			end := 4 + int(le.Uint32(b))
+			pair[i], b = string(b[4:end]), b[end:]
+		}
+		if md == nil {
+			md = Metadata{}
+		}
+		md[pair[0]] = pair[1]
+	}
+	return md, nil
+}
+
+// A pullRequest asks for a range of a deferred body.
+type pullRequest struct {
+	tag    uint64
+	offset int64
+	size   int
+}
+
+func (p pullRequest) encode() []byte {
+	return le.AppendUint32(le.AppendUint64(le.AppendUint64(make([]byte, 0, 20), p.tag), uint64(p.offset)), uint32(p.size))
+}
+
+func parsePull(b []byte) (pullRequest, error) {
+	if len(b) < 20 || int64(le.Uint64(b[8:])) < 0 || le.Uint32(b[16:]) == 0 || le.Uint32(b[16:]) > pieceSize {
+		return pullRequest{}, violation("it sent an invalid pull")
+	}
+	return pullRequest{le.Uint64(b), int64(le.Uint64(b[8:])), int(le.Uint32(b[16:]))}, nil
+}
+
+// A chunk is part of a body in the stream.
+type chunk struct {
+	size       int // once it is decoded
+	sum        uint32
+	compressed bool
+	bytes      []byte
+}
+
+func (c chunk) flags() frameFlags {
+	if c.compressed {
+		return flagCompressed
+	}
+	return 0
+}
+
+func (c chunk) head() (b [8]byte) {
+	le.PutUint32(b[0:], uint32(c.size))
+	le.PutUint32(b[4:], c.sum)
+	return b
+}
+
+func parseData(f frame) (chunk, error) {
+	b := f.payload
+	if len(b) < 8 || le.Uint32(b) == 0 || le.Uint32(b) > chunkSize {
+		return chunk{}, violation("it sent an invalid piece of a body")
+	}
+	return chunk{int(le.Uint32(b)), le.Uint32(b[4:]), f.flags&flagCompressed != 0, b[8:]}, nil
+}
+
+func (m *message) chunk(flags frameFlags) chunk {
+	return chunk{int(m.size), m.sum, flags&flagCompressed != 0, m.inline}
+}
+
+// An offer is part of a body that the receiver may READ, and must release.
+type offer struct {
+	id, addr uint64
+	key, sum uint32
+	size     int
+}
+
+func (o offer) encode() []byte {
+	b := le.AppendUint64(le.AppendUint64(make([]byte, 0, 28), o.id), o.addr)
+	return le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.key), uint32(o.size)), o.sum)
+}
+
+func parseOffer(b []byte) (offer, error) {
+	if len(b) < 28 || le.Uint32(b[20:]) < minExposure || le.Uint32(b[20:]) > pieceSize {
+		return offer{}, violation("it made an invalid offer of a body")
+	}
+	return offer{id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]), size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:])}, nil
+}
