@@ -101,7 +101,7 @@ func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error
 }
 
 func (d *device) Deregister(r *verbs.Region) error {
-	return codeError("ibv_dereg_mr", C.sl_ibv_dereg_mr(r.Handle.(*C.struct_sl_ibv_mr)))
+	return destroyError("ibv_dereg_mr", C.sl_ibv_dereg_mr(r.Handle.(*C.struct_sl_ibv_mr)))
 }
 
 // adopt routes the asynchronous events of a CQ or QP to e.

@@ -271,7 +271,7 @@ func (e *endpoint) Destroy() (err error) {
 	if e.qp != nil {
 		// rdma_destroy_qp would hide a failure.
 		e.dev.disown(unsafe.Pointer(e.id.qp))
-		err = codeError("ibv_destroy_qp", C.sl_ibv_destroy_qp(e.id.qp))
+		err = destroyError("ibv_destroy_qp", C.sl_ibv_destroy_qp(e.id.qp))
 		e.id.qp = nil
 		e.qp.free()
 		e.qp = nil

@@ -155,6 +155,15 @@ func callError(call string, errno error) error {
 	return fmt.Errorf("%s: %w", call, errno)
 }
 
+// destroyError is codeError for a call that frees something. EIO means that the
+// device was removed, and that the kernel has freed it already.
+func destroyError(call string, code C.int) error {
+	if err := codeError(call, code); !errors.Is(err, syscall.EIO) {
+		return err
+	}
+	return nil
+}
+
 // codeError is for a call that returns its errno, with either sign.
 func codeError(call string, code C.int) error {
 	if code == 0 {

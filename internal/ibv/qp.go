@@ -145,7 +145,7 @@ func (q *qp) NewWindow() (*verbs.Window, error) {
 // CloseWindow deallocates, because an invalidation does not work on a failed QP
 // and a second one can panic Soft-RoCE.
 func (q *qp) CloseWindow(w *verbs.Window) error {
-	return codeError("ibv_dealloc_mw", C.sl_dealloc_mw(w.Handle.(*C.struct_sl_ibv_mw)))
+	return destroyError("ibv_dealloc_mw", C.sl_dealloc_mw(w.Handle.(*C.struct_sl_ibv_mw)))
 }
 
 func (q *qp) Trim() {}

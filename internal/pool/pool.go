@@ -70,6 +70,8 @@ type class struct {
 	classKey
 	ledger *ledger
 	inUse  int
+	// growing says that growAhead is running.
+	growing bool
 	// open holds the slabs that have a free buffer. The last is used first.
 	open []*slab
 }
@@ -88,14 +90,47 @@ func (p *Pool) Borrow(dev verbs.Device, size int) (Buffer, bool) {
 	return b, err == nil
 }
 
+// BorrowReady is like Borrow, but never waits for a driver. If it returns no
+// buffer, more says that some are being registered, and that asking again may help.
+func (p *Pool) BorrowReady(dev verbs.Device, size int) (b Buffer, more bool) {
+	if !dev.Limits().Pins {
+		return p.Borrow(dev, size)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := p.classOf(classKey{dev, size})
+	if len(c.open) > 0 {
+		return p.take(c), true
+	}
+	more = c.ledger.admits(size, false)
+	if !more {
+		p.refusals++
+	}
+	if !c.growing {
+		c.growing = true
+		go p.growAhead(c)
+	}
+	return Buffer{}, more
+}
+
+// growAhead adds a few buffers, since a queue that asks for one soon asks again.
+func (p *Pool) growAhead(c *class) {
+	const ahead = 8
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for range ahead {
+		if p.grow(c, false) != nil || c.inUse/8 >= ahead {
+			break
+		}
+	}
+	c.growing = false
+	p.scheduleReap()
+}
+
 func (p *Pool) get(key classKey, essential bool) (Buffer, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c := p.classes[key]
-	if c == nil {
-		c = &class{classKey: key, ledger: p.ledgerOf(key.dev)}
-		p.classes[key] = c
-	}
+	c := p.classOf(key)
 	if len(c.open) == 0 {
 		if err := p.grow(c, essential); err != nil {
 			p.refusals++
@@ -105,6 +140,19 @@ func (p *Pool) get(key classKey, essential bool) (Buffer, error) {
 			return Buffer{}, err
 		}
 	}
+	return p.take(c), nil
+}
+
+func (p *Pool) classOf(key classKey) *class {
+	c := p.classes[key]
+	if c == nil {
+		c = &class{classKey: key, ledger: p.ledgerOf(key.dev)}
+		p.classes[key] = c
+	}
+	return c
+}
+
+func (p *Pool) take(c *class) Buffer {
 	s := c.open[len(c.open)-1]
 	index := s.free[len(s.free)-1]
 	if s.free = s.free[:len(s.free)-1]; len(s.free) == 0 {
@@ -113,7 +161,7 @@ func (p *Pool) get(key classKey, essential bool) (Buffer, error) {
 	s.idle = false
 	c.inUse++
 	p.buffers++
-	return Buffer{s, index, s.generations[index].Load()}, nil
+	return Buffer{s, index, s.generations[index].Load()}
 }
 
 // grow adds a slab. Its size follows the demand, so that at most an eighth of a
@@ -174,7 +222,13 @@ func (p *Pool) put(s *slab, index int) {
 	}
 	s.class.inUse--
 	p.buffers--
-	if s.empty() && !p.reaping {
+	if s.empty() {
+		p.scheduleReap()
+	}
+}
+
+func (p *Pool) scheduleReap() {
+	if !p.reaping {
 		p.reaping = true
 		time.AfterFunc(idlePeriod, p.reap)
 	}
@@ -184,9 +238,8 @@ func (p *Pool) reap() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.reaping = false
-	if p.dropEmpty(false) && !p.reaping {
-		p.reaping = true
-		time.AfterFunc(idlePeriod, p.reap)
+	if p.dropEmpty(false) {
+		p.scheduleReap()
 	}
 }
 

@@ -32,10 +32,14 @@ func (q *QP) borrow(b *borrowing) pool.Buffer {
 	}
 	q.scheduleTrim()
 	if q.updateShare(b); b.count < b.share {
-		if buf, ok := q.pool.Borrow(q.dev, LargeSize); ok {
+		// This may be the goroutine that all connections share, so it must not
+		// wait for a driver.
+		buf, coming := q.pool.BorrowReady(q.dev, LargeSize)
+		if buf != (pool.Buffer{}) {
 			q.own(b)
-			return buf
 		}
+		b.refused = !coming
+		return buf
 	}
 	b.refused = true
 	return pool.Buffer{}

@@ -101,7 +101,7 @@ type Peer struct {
 func (q *QP) Start(user User, peer Peer, dialer bool) {
 	q.user = user
 	q.credits = newCredits(len(q.rx.slots), peer.RecvDepth)
-	q.tx.peerSmall, q.tx.peerLarge = peer.SmallSize, min(peer.LargeSize, LargeSize)
+	q.tx.peerSmall, q.tx.peerLarge = min(peer.SmallSize, LargeSize), min(peer.LargeSize, LargeSize)
 	q.tx.muted, q.tx.greet = !dialer, dialer || q.limits.IWARP
 	if dialer && q.limits.IWARP {
 		q.tx.unheard = true

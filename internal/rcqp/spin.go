@@ -17,6 +17,7 @@ const (
 	yieldAfter    = 3 * time.Microsecond
 	pollsPerCheck = 32
 	maxSkips      = 256
+	maxYields     = 400
 )
 
 var (
@@ -58,7 +59,7 @@ func (p *spinPolicy) wasted() {
 func (q *QP) spin(w *Waiter) {
 	watch := &q.watch
 	limit := maxSpinners()
-	if watch.brisk = limit > 0 && !q.limits.KernelDriven && watch.spin.worthTrying(); !watch.brisk {
+	if watch.brisk = limit > 0 && watch.spin.worthTrying(); !watch.brisk {
 		return
 	}
 	if sweeping.Load() {
@@ -69,6 +70,38 @@ func (q *QP) spin(w *Waiter) {
 		return
 	}
 	watch.spinning = true
+	if q.limits.KernelDriven {
+		q.spinYielding(w)
+	} else {
+		q.spinHard(w)
+	}
+	if watch.spinning = false; w.woken {
+		watch.spin.paid()
+	}
+}
+
+// spinYielding offers the processor to the kernel after every poll, since that
+// is what moves the bytes. Its limit is a count, which scales with the machine.
+func (q *QP) spinYielding(w *Waiter) {
+	for idle := 1; !w.woken; idle++ {
+		if idle > maxYields {
+			q.watch.spin.wasted()
+			q.watch.brisk = false
+			return
+		}
+		q.mu.Unlock()
+		if yieldThread(); idle%(maxYields/4) == 0 {
+			runtime.Gosched()
+		}
+		if q.Lock(); q.Poll() {
+			idle = 0
+			q.relieve()
+		}
+	}
+}
+
+func (q *QP) spinHard(w *Waiter) {
+	watch := &q.watch
 	var since time.Duration // of the last progress, or zero if the clock has not been read since
 	for polls := 1; !w.woken; polls++ {
 		if q.Poll() {
@@ -101,9 +134,6 @@ func (q *QP) spin(w *Waiter) {
 				break
 			}
 		}
-	}
-	if watch.spinning = false; w.woken {
-		watch.spin.paid()
 	}
 }
 

@@ -33,12 +33,20 @@ type watcher struct {
 
 	// What the last tick saw.
 	polls, arrived uint64
+	busyTicks      int
 	// quietSince is when the sweeper last found a completion.
 	quietSince time.Duration
 	spin       spinPolicy
 }
 
-var tickClock = coarse.Every(2 * time.Millisecond)
+// A QP that has been polled through busyTicks ticks in a row is left alone for
+// longer, because each tick wakes a thread.
+const busyTicks = 8
+
+var (
+	tickClock     = coarse.Every(2 * time.Millisecond)
+	busyTickClock = coarse.Every(10 * time.Millisecond)
+)
 
 // Lock takes the lock.
 func (q *QP) Lock() {
@@ -63,7 +71,8 @@ func (q *QP) knock() {
 func (q *QP) Unlock() {
 	w := &q.watch
 	if q.user != nil && q.err == nil && !w.spinning && !w.swept && w.waking == 0 {
-		if w.armed && w.unsettled || !w.armed && (w.parked > 0 || w.backlog || !w.brisk) {
+		// A provider may have no room for more until the receives are posted again.
+		if w.armed && (w.unsettled || len(q.rx.reposts) > 0) || !w.armed && (w.parked > 0 || w.backlog || !w.brisk) {
 			q.watchClosely()
 		}
 		if !w.ticking && (!w.armed || q.rx.held > 0) {
@@ -124,7 +133,11 @@ func (q *QP) Reading() { q.watch.slowReader = false }
 func (q *QP) startTicking() {
 	w := &q.watch
 	w.ticking, w.polls, w.arrived = true, q.counters.Polls, q.rx.recycled+uint64(q.rx.held)
-	tickClock.Next((*ticker)(q))
+	if w.busyTicks < busyTicks {
+		tickClock.Next((*ticker)(q))
+	} else {
+		busyTickClock.Next((*ticker)(q))
+	}
 }
 
 type ticker QP
@@ -142,8 +155,8 @@ func (t *ticker) Tick() {
 		q.user.Spill(true)
 		q.Pump()
 	}
-	if q.counters.Polls == w.polls {
-		w.brisk = false // so Unlock arms
+	if w.busyTicks = min(w.busyTicks+1, busyTicks); q.counters.Polls == w.polls || w.slowReader {
+		w.brisk, w.busyTicks = false, 0 // so Unlock arms
 	}
 }
 

@@ -77,7 +77,7 @@ func (s *Stream) TryWrite(p []byte) int {
 	start := out.accepted
 	s.offer(p)
 	rest := out.pending
-	if out.pending = nil; len(rest) > 0 && s.writeError() == nil && s.stage(rest) {
+	if out.pending = nil; len(rest) > 0 && s.stage(rest) {
 		s.q.Pump()
 	}
 	return int(out.accepted - start)
@@ -198,7 +198,7 @@ func (s *Stream) stage(p []byte) bool {
 	if len(p) == 0 {
 		return true
 	}
-	if len(p) > maxStagedWrite || len(p) > out.room() || s.q.Err() != nil {
+	if len(p) > maxStagedWrite || len(p) > out.room() || s.writeError() != nil {
 		return false
 	}
 	if out.stage == nil {
