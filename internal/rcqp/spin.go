@@ -17,7 +17,7 @@ const (
 	yieldAfter    = 3 * time.Microsecond
 	pollsPerCheck = 32
 	maxSkips      = 256
-	maxYields     = 400
+	maxYields     = 2048
 )
 
 var (
@@ -90,7 +90,7 @@ func (q *QP) spinYielding(w *Waiter) {
 			return
 		}
 		q.mu.Unlock()
-		if yieldThread(); idle%(maxYields/4) == 0 {
+		if yieldThread(); idle%(maxYields/2) == 0 {
 			runtime.Gosched()
 		}
 		if q.Lock(); q.Poll() {
