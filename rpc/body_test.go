@@ -1,0 +1,42 @@
+package rpc_test
+
+import (
+	"testing"
+
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/rpc"
+)
+
+func TestSizesInEveryForm(t *testing.T) {
+	onCarriers(t, func(t *testing.T, on carrier) {
+		sizes := []int{0, 1, 64 * kib, 64*kib + 1, 256*kib + 1}
+		if on.name == fabric.name || !testenv.InVM() {
+			sizes = append(sizes, 64*kib-1, 256*kib, mib+1)
+		}
+		if !testenv.InVM() {
+			sizes = append(sizes, 4*kib-52, 128*kib, mib-1, mib, 2*mib, 3*mib+17)
+		}
+		trust := rpc.Config{TrustPeers: fabric.name == "siw"}
+		s := on.serve(t, &rpc.ServerConfig{Config: trust})
+		c := s.client(t, &rpc.ClientConfig{Config: trust})
+		var total uint64
+		for i, size := range sizes {
+			req := noise(byte(i), size)
+			for _, method := range []string{"echo", "echo-buffers"} {
+				if err := roundTrip(patient(t), c, method, req); err != nil {
+					t.Fatalf("Call of %s with %d bytes: %v", method, size, err)
+				}
+				if err := roundTripBuffers(patient(t), c, method, req); err != nil {
+					t.Fatalf("CallBuffers of %s with %d bytes: %v", method, size, err)
+				}
+				total += 2 * uint64(size)
+			}
+		}
+		for _, st := range []rpc.Stats{c.Stats(), s.Stats()} {
+			reads := on.name == fabric.name
+			if st.Calls != uint64(4*len(sizes)) || st.ReceivedByRead+st.ReceivedByStream != total || st.ReceivedByRead > 0 != reads || st.ReadOff == "" != reads {
+				t.Errorf("after %d bytes each way: %+v", total, st)
+			}
+		}
+	})
+}

@@ -1,0 +1,251 @@
+package rpc_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/ed25519"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/rpc"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+)
+
+type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
+
+// A carrier is a kind of connection that calls can run on.
+type carrier struct {
+	name, network, anyPort string
+	listen                 func(network, address string) (net.Listener, error)
+	dial                   dialFunc
+}
+
+var (
+	fabric = carrier{testenv.Current().Name, testenv.Current().Network, testenv.Current().AnyPort(), conn.Listen, conn.DialContext}
+	tcp    = carrier{"tcp", "tcp", "127.0.0.1:0", net.Listen, new(net.Dialer).DialContext}
+	secure = carrier{"tls", fabric.network, fabric.anyPort, listenTLS, dialTLS}
+)
+
+var tlsConfig = sync.OnceValues(func() (*tls.Config, error) {
+	key := ed25519.NewKeyFromSeed(noise(1, ed25519.SeedSize))
+	template := &x509.Certificate{DNSNames: []string{"sluice.test"}, NotAfter: time.Now().Add(time.Hour)}
+	der, err := x509.CreateCertificate(rand.NewChaCha8([32]byte{}), template, template, key.Public(), key)
+	if err != nil {
+		return nil, err
+	}
+	leaf, err := x509.ParseCertificate(der)
+	if err != nil {
+		return nil, err
+	}
+	roots := x509.NewCertPool()
+	roots.AddCert(leaf)
+	return &tls.Config{ServerName: "sluice.test", RootCAs: roots, Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}}}, nil
+})
+
+func listenTLS(network, address string) (net.Listener, error) {
+	cfg, err := tlsConfig()
+	if err != nil {
+		return nil, err
+	}
+	l, err := conn.Listen(network, address)
+	if err != nil {
+		return nil, err
+	}
+	return tls.NewListener(l, cfg), nil
+}
+
+func dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
+	cfg, err := tlsConfig()
+	if err != nil {
+		return nil, err
+	}
+	c, err := conn.DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return tls.Client(c, cfg), nil
+}
+
+// onCarriers runs test on each carrier. The guest is slow, and adds nothing to
+// what the host shows of TCP.
+func onCarriers(t *testing.T, test func(*testing.T, carrier)) {
+	for _, on := range []carrier{fabric, tcp, secure} {
+		if on.name != tcp.name || !testenv.InVM() {
+			t.Run(on.name, func(t *testing.T) { test(t, on) })
+		}
+	}
+}
+
+// A service is a server that is listening, with the methods "echo" and "echo-buffers".
+type service struct {
+	*rpc.Server
+	on      carrier
+	address string
+}
+
+func (on carrier) serve(t testing.TB, cfg *rpc.ServerConfig) *service {
+	t.Helper()
+	return on.serveAt(t, on.anyPort, cfg)
+}
+
+func (on carrier) serveAt(t testing.TB, address string, cfg *rpc.ServerConfig) *service {
+	t.Helper()
+	l, err := on.listen(on.network, address)
+	must(t, err)
+	return &service{serveOn(t, l, cfg), on, l.Addr().String()}
+}
+
+func serveOn(t testing.TB, l net.Listener, cfg *rpc.ServerConfig) *rpc.Server {
+	s := rpc.NewServer(cfg)
+	s.HandleFunc("echo", echo)
+	s.HandleBuffers("echo-buffers", echoBuffers)
+	served := start(func() error { return s.Serve(l) })
+	t.Cleanup(func() {
+		must(t, s.Close())
+		if err := await(t, served); !errors.Is(err, rpc.ErrServerClosed) {
+			t.Errorf("Serve returned %v", err)
+		}
+		must(t, s.Shutdown(patient(t))) // no handler is left behind
+	})
+	return s
+}
+
+func (s *service) client(t testing.TB, given *rpc.ClientConfig) *rpc.Client {
+	t.Helper()
+	var cfg rpc.ClientConfig
+	if given != nil {
+		cfg = *given
+	}
+	if cfg.Dial == nil {
+		cfg.Dial = s.on.dial
+	}
+	c, err := rpc.Dial(patient(t), s.on.network, s.address, &cfg)
+	must(t, err)
+	t.Cleanup(func() { must(t, c.Close()) })
+	return c
+}
+
+func echo(_ context.Context, req []byte) ([]byte, error) { return req, nil }
+
+func echoBuffers(_ context.Context, req *rpc.Request) (rpc.Response, error) {
+	body := scatter(make([]byte, req.Size))
+	return rpc.Response{Header: req.Header, Body: body}, req.Pull(0, body...)
+}
+
+// scatter cuts b into empty, tiny, READ-sized and large buffers.
+func scatter(b []byte) (list [][]byte) {
+	for _, n := range []int{0, 1, 100, 0, 16*kib - 1, 16 * kib, 3, 70 * kib} {
+		n = min(n, len(b))
+		list, b = append(list, b[:n:n]), b[n:]
+	}
+	return append(list, b, nil)
+}
+
+// A gate is a handler that waits until it is opened or its context ends.
+type gate struct {
+	entered chan context.Context
+	open    func()
+}
+
+func (s *service) gate(method string) *gate {
+	opened := make(chan struct{})
+	g := &gate{make(chan context.Context, 1000), sync.OnceFunc(func() { close(opened) })}
+	s.HandleFunc(method, func(ctx context.Context, req []byte) ([]byte, error) {
+		g.entered <- ctx
+		select {
+		case <-opened:
+			return req, nil
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	})
+	return g
+}
+
+func noise(seed byte, n int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{seed}).Read(b)
+	return b
+}
+
+func patient(t testing.TB) context.Context { return within(t, testenv.Patience) }
+
+func within(t testing.TB, d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), d)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func start(f func() error) <-chan error {
+	done := make(chan error, 1)
+	go func() { done <- f() }()
+	return done
+}
+
+func await[T any](t testing.TB, c <-chan T) (v T) {
+	t.Helper()
+	select {
+	case v = <-c:
+	case <-time.After(testenv.Patience):
+		t.Fatal("timed out")
+	}
+	return v
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+var errChanged = errors.New("the reply differs from the request")
+
+// roundTrip calls a method that answers with its request.
+func roundTrip(ctx context.Context, c *rpc.Client, method string, req []byte) error {
+	reply, err := c.Call(ctx, method, req)
+	if err == nil && !bytes.Equal(reply, req) {
+		return errChanged
+	}
+	return err
+}
+
+func roundTripBuffers(ctx context.Context, c *rpc.Client, method string, req []byte) error {
+	into := make([]byte, len(req)+1)
+	reply, err := c.CallBuffers(ctx, method, rpc.Message{Body: scatter(req)}, slices.Concat([][]byte{into[:1]}, scatter(into[1:])))
+	if err == nil && (!bytes.Equal(into[:reply.Size], req) || into[len(req)] != 0) {
+		return errChanged
+	}
+	return err
+}
+
+func startCall(ctx context.Context, c *rpc.Client, method string, req []byte) <-chan error {
+	return start(func() error { return roundTrip(ctx, c, method, req) })
+}
+
+// Whether an error should match ErrNotSent.
+const sent, notSent = false, true
+
+func wantError(t testing.TB, err error, code rpc.Code, unsent bool, text string) {
+	t.Helper()
+	e, ok := errors.AsType[*rpc.Error](err)
+	if !ok || e.Code != code || errors.Is(err, rpc.ErrNotSent) != unsent || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v; want %v with %q, and ErrNotSent %v", err, code, text, unsent)
+	}
+}
