@@ -25,19 +25,31 @@ func bench(t *testing.T, args ...string) (string, error) {
 	return out.String(), err
 }
 
+func smokeArgs() []string {
+	args := []string{"-rounds", "1", "-duration", "10ms"}
+	if os.Getenv("RDMA_ADDR") != "" {
+		args = append(args, "-fabric", "rdma", "-contenders", "sluice")
+	}
+	return args
+}
+
 // TestSmoke checks that each workload runs to the end with intact data. It
 // holds no figure to a target.
 func TestSmoke(t *testing.T) {
-	args := []string{"-rounds", "1", "-duration", "10ms"}
-	rows := map[string]int{"sluice-shm": 3, "go-tcp": 3}
+	rows := map[string]int{"sluice-shm": 3, "go-tcp": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3}
 	if os.Getenv("RDMA_ADDR") != "" {
-		args = append(args, "-fabric", "rdma", "-contenders", "sluice")
-		rows = map[string]int{"sluice-rdma": 3}
+		rows = map[string]int{"sluice-rdma": 3, "sluice-rpc-rdma": 4}
 	}
-	out, err := bench(t, args...)
+	rows["sluice-rpc-read"] = 0 // its workloads are optional
+	out, err := bench(t, smokeArgs()...)
 	if err != nil {
 		t.Fatal(err)
 	}
+	wantRows(t, out, rows)
+}
+
+func wantRows(t *testing.T, out string, rows map[string]int) {
+	t.Helper()
 	t.Log(out)
 	for name, want := range rows {
 		if got := len(regexp.MustCompile(`(?m)^`+name+` +\d.* \d+\.\d{3}$`).FindAllString(out, -1)); got != want {

@@ -23,7 +23,8 @@ func init() {
 	}{{"poll", nil}, {"event", []string{"--events"}}} {
 		contenders = append(contenders,
 			perftest("ib_send_lat", mode.name, kindRoundTrip, parseSendLat, mode.options...),
-			perftest("ib_send_bw", mode.name, kindWrite, parseSendBW, append(mode.options, "--noPeak")...),
+			perftest("ib_send_bw", mode.name, kindWrite, parseBandwidth, append(mode.options, "--noPeak")...),
+			perftest("ib_read_bw", mode.name, kindPull, parseBandwidth, append(mode.options, "--noPeak")...),
 		)
 	}
 }
@@ -87,9 +88,9 @@ func parseSendLat(_ *workload, output string) (sample, error) {
 	return s, errors.Join(err50, errMean, err99)
 }
 
-// parseSendBW reads the bandwidth or the message rate, whichever was printed
+// parseBandwidth reads the bandwidth or the message rate, whichever was printed
 // with more digits. What older versions call MB is 2^20 bytes.
-func parseSendBW(w *workload, output string) (sample, error) {
+func parseBandwidth(w *workload, output string) (sample, error) {
 	fields, err := resultUnder(strings.ReplaceAll(output, "[MB/", "[MiB/"), "BW average[MiB/sec] MsgRate[Mpps]", 5)
 	if err != nil {
 		return sample{}, err

@@ -1,11 +1,17 @@
 // Bench compares Sluice with other ways to move bytes between two processes.
 //
-//	go run ./bench            Sluice on shared memory, and Go's loopback TCP
+//	go run ./bench            Sluice on shared memory; Go's TCP, gRPC and net/rpc on loopback
 //	make bench-rdma           Sluice on Soft-RoCE in the lab's VM, rsocket and raw verbs
 //
 // Every round runs each contender once, in fresh processes and in an order that
 // rotates, and the table gives medians over the rounds. Compare figures within
 // one run only.
+//
+// The threshold workloads run only on request. They compare bodies pulled by READ
+// with streamed ones, to choose rpc.Config.ReadThreshold:
+//
+//	go run ./bench -workloads threshold
+//	make bench-rdma ARGS='-workloads threshold'
 //
 // To add a workload or a contender, write a file whose init function appends to
 // workloads or contenders.
@@ -51,7 +57,7 @@ func parseFlags(args []string, usage io.Writer) (*options, error) {
 	flags.SetOutput(usage)
 	flags.StringVar(&o.fabric, "fabric", fabricSHM, "shm or rdma")
 	flags.StringVar(&o.host, "host", "", "the local `address` to listen on (default 127.0.0.1, or $RDMA_ADDR on rdma)")
-	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp`: "+workloadNames())
+	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp` (default all but threshold-*): "+workloadNames())
 	flags.TextVar(o.contenders, "contenders", o.contenders, "run the contenders that match this `regexp`")
 	flags.IntVar(&o.rounds, "rounds", 5, "how many times to run each contender")
 	flags.DurationVar(&o.duration, "duration", 0, "the length of one measurement (default 500ms, or 2s on rdma)")

@@ -28,6 +28,8 @@ type workload struct {
 	// overConn runs the workload on any net.Conn. It is nil for a workload that
 	// needs more, such as an RPC library.
 	overConn *connWorkload
+	calls    callWorkload // for the kinds that are calls
+	optional bool         // it runs only when -workloads selects it
 }
 
 // A kind says what one operation is. A contender with loops of its own, such as
@@ -83,6 +85,13 @@ func workloadNames() string {
 		names = append(names, w.name)
 	}
 	return strings.Join(names, ", ")
+}
+
+func (o *options) selects(w *workload) bool {
+	if o.workloads.String() == "" {
+		return !w.optional
+	}
+	return o.workloads.MatchString(w.name)
 }
 
 // field returns the selected contenders that can run w, with Sluice first.

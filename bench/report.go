@@ -13,7 +13,7 @@ import (
 
 const legend = `
 Ratio: how many times faster Sluice is than that row. Range: the slowest and the fastest round.
-p50 and p99: one round trip, or one Write call, from a separate pass; they include one clock read.
+p50 and p99: one round trip, RPC or Write call, from a separate pass; they include one clock read.
 CPU and allocations: both processes together. "-": the contender does not report it.
 `
 

@@ -18,7 +18,7 @@ func run(ctx context.Context, o *options, out, progress io.Writer) error {
 	ran := false
 	for _, w := range workloads {
 		field := o.field(w)
-		if !o.workloads.MatchString(w.name) || len(field) == 0 {
+		if !o.selects(w) || len(field) == 0 {
 			continue
 		}
 		if !ran {

@@ -35,9 +35,9 @@ func TestParseTools(t *testing.T) {
 		{parseRstream, large, rstreamBW, 2221.89e-6},
 		{parseSendLat, roundTrip, sendLat, 758.92e-6},
 		// The rate column is the witness that the bandwidth is in MiB.
-		{parseSendBW, large, sendBWLarge, 1.0 / 912},
-		{parseSendBW, large, strings.ReplaceAll(sendBWLarge, "MB", "MiB"), 1.0 / 912},
-		{parseSendBW, small, sendBWSmall, 1.0 / 8563},
+		{parseBandwidth, large, sendBWLarge, 1.0 / 912},
+		{parseBandwidth, large, strings.ReplaceAll(sendBWLarge, "MB", "MiB"), 1.0 / 912},
+		{parseBandwidth, small, sendBWSmall, 1.0 / 8563},
 	} {
 		if s, err := c.parse(c.w, "banner\n"+c.output); err != nil || !near(s.mean, c.mean) {
 			t.Errorf("got %v and error %v, want %v, from:\n%s", s.mean, err, c.mean, c.output)
