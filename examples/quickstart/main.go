@@ -1,5 +1,6 @@
 // Quickstart starts a server in a second process, exchanges checked data with
-// it over Sluice and over plain TCP, and prints how each did.
+// it over Sluice and over plain TCP, and prints how each did. Then it makes one
+// large RPC, whose body is pulled by RDMA READ.
 //
 //	go run ./examples/quickstart
 //
@@ -75,6 +76,12 @@ func runClient() (err error) {
 	tcp.print("Go's TCP")
 	fmt.Printf("%-14s %17.1fx %17.1fx\n", "Speed-up", tcp.roundTrip/sluice.roundTrip, sluice.throughput/tcp.throughput)
 	fmt.Printf("\nVerified %d bytes. The figures include the checks; ./bench measures with more care.\n", sluice.verified+tcp.verified)
+
+	stats, err := largeCall(*network, server.rpcAddr)
+	if err != nil {
+		return fmt.Errorf("the large call: %w", err)
+	}
+	printCall(stats)
 	return nil
 }
 

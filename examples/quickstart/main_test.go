@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"net"
 	"os"
 	"os/exec"
@@ -8,6 +9,8 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/sluice-rdma/sluice/rpc"
 )
 
 // With this variable set, the test binary is the quickstart itself.
@@ -44,7 +47,12 @@ func TestQuickstart(t *testing.T) {
 	if err != nil || strings.Contains(out, "quickstart server:") {
 		t.Fatalf("error %v, output:\n%s", err, out)
 	}
+	call := `8388608 bytes moved by READ, and 0 by stream`
+	if transport == "tcp" || os.Getenv("VM_FABRIC") == "siw" {
+		call = ` 0 bytes moved by READ, and 8388608 by stream\.\nREAD is off: \w`
+	}
 	for _, want := range []string{
+		call,
 		`Sluice \(` + transport + `\) +[\d.]+ µs +\d+ MB/s`,
 		`Go's TCP +[\d.]+ µs +\d+ MB/s`,
 		`Verified [1-9]\d* bytes`,
@@ -92,5 +100,22 @@ func TestCorruptionIsNoticed(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("corrupting %d-byte writes: got %v, want %q", size, err, want)
 		}
+	}
+}
+
+func TestChangedBodyIsNoticed(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := rpc.NewServer(nil)
+	defer server.Close()
+	server.HandleFunc(methodEcho, func(_ context.Context, req []byte) ([]byte, error) {
+		req[len(req)-1] ^= 1
+		return req, nil
+	})
+	go server.Serve(l) //nolint:errcheck // it ends with an error when the server closes
+	if _, err := largeCall("tcp", l.Addr().String()); err == nil || !strings.Contains(err.Error(), "came back changed") {
+		t.Fatalf("got %v, want a mismatch", err)
 	}
 }

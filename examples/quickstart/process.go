@@ -10,9 +10,9 @@ import (
 
 // A serverProcess is this program, run again with -server.
 type serverProcess struct {
-	cmd                 *exec.Cmd
-	stdin               io.Closer
-	sluiceAddr, tcpAddr string
+	cmd                          *exec.Cmd
+	stdin                        io.Closer
+	sluiceAddr, tcpAddr, rpcAddr string
 }
 
 // startServer returns when the server is listening.
@@ -33,7 +33,7 @@ func startServer() (*serverProcess, error) {
 	if err := s.cmd.Start(); err != nil {
 		return nil, err
 	}
-	if _, err := fmt.Fscanln(stdout, &s.sluiceAddr, &s.tcpAddr); err != nil {
+	if _, err := fmt.Fscanln(stdout, &s.sluiceAddr, &s.tcpAddr, &s.rpcAddr); err != nil {
 		return nil, fmt.Errorf("the server did not start: %w", errors.Join(s.stop(), err))
 	}
 	return s, nil

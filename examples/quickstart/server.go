@@ -11,7 +11,8 @@ import (
 	"github.com/sluice-rdma/sluice/conn"
 )
 
-// runServer serves the same handler over Sluice and over plain TCP.
+// runServer serves the same handler over Sluice and over plain TCP, and RPC
+// on a third port.
 func runServer() error {
 	anyPort := net.JoinHostPort(*host, "0")
 	sluice, err := conn.Listen(*network, anyPort)
@@ -24,8 +25,15 @@ func runServer() error {
 		return err
 	}
 	defer tcp.Close()
+	calls, err := conn.Listen(*network, anyPort)
+	if err != nil {
+		return err
+	}
+	rpcServer := newRPCServer()
+	defer rpcServer.Close()
 
-	stopped := make(chan error, 3)
+	stopped := make(chan error, 4)
+	go func() { stopped <- rpcServer.Serve(calls) }()
 	go func() { stopped <- serve(sluice) }()
 	go func() { stopped <- serve(tcp) }()
 	go func() {
@@ -33,7 +41,7 @@ func runServer() error {
 		_, err := io.Copy(io.Discard, os.Stdin)
 		stopped <- err
 	}()
-	fmt.Println(sluice.Addr(), tcp.Addr())
+	fmt.Println(sluice.Addr(), tcp.Addr(), calls.Addr())
 	return <-stopped
 }
 
