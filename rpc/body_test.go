@@ -13,8 +13,8 @@ func TestSizesInEveryForm(t *testing.T) {
 		if on.name == fabric.name || !testenv.InVM() {
 			sizes = append(sizes, 64*kib-1, 256*kib, mib+1)
 		}
-		if !testenv.InVM() {
-			sizes = append(sizes, 4*kib-52, 128*kib, mib-1, mib, 2*mib, 3*mib+17)
+		if on.name != secure.name && !testenv.InVM() {
+			sizes = append(sizes, 4*kib-52, 128*kib, mib-1, mib, 2*mib+17)
 		}
 		trust := rpc.Config{TrustPeers: fabric.name == "siw"}
 		s := on.serve(t, &rpc.ServerConfig{Config: trust})

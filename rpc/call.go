@@ -135,6 +135,10 @@ func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) boo
 		return true
 	case <-done:
 	}
+	var flags frameFlags
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
+		flags = flagExpired
+	}
 	s.mu.Lock()
 	sl := s.slots[id]
 	if sl.call == nil { // it is being answered this moment
@@ -146,7 +150,7 @@ func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) boo
 	sl.call = nil
 	s.slots[id] = sl
 	// Under the lock, so that the server hears of it before the slot's next call.
-	s.out.send(kindEnd, 0, id)
+	s.out.send(kindEnd, flags, id)
 	return false
 }
 

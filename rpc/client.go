@@ -170,6 +170,8 @@ func (c *Client) reconnect(attempt *redial, pause time.Duration) {
 		}
 		cancel()
 	case <-c.life.Done():
+	}
+	if c.life.Err() != nil {
 		attempt.err = errClientClosed.unsent()
 	}
 	c.mu.Lock()

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"runtime"
 	"sync"
@@ -67,7 +68,7 @@ func (s *clientSession) handshake() error {
 	own, readOff := s.offer()
 	own.features |= map[Compression]uint32{Snappy: featureSnappy, Zstd: featureZstd}[s.client.cfg.Compression]
 	if _, err := s.conn.Write(own.encode()); err != nil {
-		return err
+		return fmt.Errorf("sending the handshake: %w", err)
 	}
 	if err := s.readPreface(); err != nil {
 		return err

@@ -106,7 +106,11 @@ func unavailable(cause error) *Error {
 }
 
 func interrupted(ctx context.Context) *Error {
-	return &Error{Code: CodeOf(ctx.Err()), Message: context.Cause(ctx).Error(), cause: context.Cause(ctx)}
+	cause := context.Cause(ctx)
+	if errors.Is(cause, ErrNotSent) {
+		cause = ctx.Err() // that was another call, and this one may have run
+	}
+	return &Error{Code: CodeOf(ctx.Err()), Message: cause.Error(), cause: cause}
 }
 
 // unsent returns a copy, because one error may end many calls.

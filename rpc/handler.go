@@ -113,26 +113,45 @@ func (c *serverCall) invoke(ctx context.Context, mayWait bool) (err error) {
 	if mayWait && s.replies.crowded() && !s.replies.awaitRoom(ctx.Done()) {
 		return interrupted(ctx)
 	}
+	pullCtx, stopPulls := c.pullContext(ctx)
+	defer stopPulls()
 	if large && !c.charged {
-		if c.charged = s.requests.take(c.size, ctx.Done(), nil); !c.charged {
-			return interrupted(ctx)
+		if c.charged = s.requests.take(c.size, pullCtx.Done(), nil); !c.charged {
+			return interrupted(pullCtx)
 		}
 	}
 	if c.handler.plain == nil {
-		req := &Request{Header: c.header, Size: c.size, call: c, ctx: ctx}
-		defer req.close()
+		req := &Request{Header: c.header, Size: c.size, call: c, ctx: pullCtx}
+		defer req.close(stopPulls)
 		c.response, err = c.handler.buffers(ctx, req)
 		return err
 	}
 	if large {
 		c.body = make([]byte, c.size)
-		if err := s.pullRange(ctx, c.id, c.size, 0, segments{c.body}); err != nil {
+		if err := s.pullRange(pullCtx, c.id, c.size, 0, segments{c.body}); err != nil {
 			return err
 		}
 	}
 	c.plain[0], err = c.handler.plain(ctx, c.body)
 	c.response.Body = c.plain[:]
 	return err
+}
+
+// pullContext ends with ctx, and with the call even if an interceptor has detached
+// ctx from it: a caller that has gone answers no pull.
+func (c *serverCall) pullContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	if !c.deferred {
+		return ctx, func() {}
+	}
+	pullCtx, cancel := context.WithCancel(ctx)
+	if ctx.Done() == c.Done() {
+		return pullCtx, cancel
+	}
+	stop := context.AfterFunc(&c.callContext, cancel)
+	return pullCtx, func() {
+		stop()
+		cancel()
+	}
 }
 
 // finish replies, and waits until the reply's memory is free. With hold, the
@@ -155,20 +174,27 @@ func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	if err != nil {
 		m, body = failure(err, s.peer.maxHeader), nil
 	}
-	// The slot is kept meanwhile, so a client that does not read cannot add calls.
-	if !hold && !s.out.hasRoom(callBacklog) {
-		s.out.awaitRoom(callBacklog, nil)
-	}
 	bodyFlags, held := s.attach(&m, body)
 	defer held.recycle()
 	if bodyFlags&flagDeferred != 0 {
+		s.awaitReplyTurn()
+		s.replyTurn.Unlock()
 		c.deferReply(&m, body)
 		return
 	}
+	// The slot is kept meanwhile, so a client that does not read cannot add calls.
+	if !hold {
+		s.awaitReplyTurn()
+		defer s.replyTurn.Unlock()
+	}
 	s.mu.Lock()
 	s.release(c)
+	failed := s.err != nil
 	s.mu.Unlock()
-	s.sendMessage(kindReply, flags|bodyFlags, c.id, &m, hold)
+	// Otherwise the caller could hear "canceled" just before the connection closes.
+	if !failed {
+		s.sendMessage(kindReply, flags|bodyFlags, c.id, &m, hold)
+	}
 }
 
 func (c *serverCall) release() {

@@ -165,7 +165,7 @@ type gate struct {
 
 func (s *service) gate(method string) *gate {
 	opened := make(chan struct{})
-	g := &gate{make(chan context.Context, 1000), sync.OnceFunc(func() { close(opened) })}
+	g := &gate{make(chan context.Context, 2000), sync.OnceFunc(func() { close(opened) })}
 	s.HandleFunc(method, func(ctx context.Context, req []byte) ([]byte, error) {
 		g.entered <- ctx
 		select {

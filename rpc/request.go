@@ -61,9 +61,9 @@ func (r *Request) ReadAt(p []byte, offset int64) (int, error) {
 	return n, nil
 }
 
-// close waits for a pull that the handler has left running.
-func (r *Request) close() {
-	r.call.cancel()
+// close ends a pull that the handler has left running, and waits for it.
+func (r *Request) close(stopPulls context.CancelFunc) {
+	stopPulls()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.err = errorf(InvalidArgument, "the request was read after its handler returned")

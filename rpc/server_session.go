@@ -27,6 +27,7 @@ type serverSession struct {
 	server *Server
 	// These bound the large plain requests, and the replies that wait to be pulled.
 	requests, replies budget
+	replyTurn         sync.Mutex
 	// running counts the read loop and the calls, and finished is closed after them.
 	running  sync.WaitGroup
 	finished chan struct{}
@@ -36,6 +37,8 @@ type serverSession struct {
 	inlined  atomic.Uint64
 	watching atomic.Bool
 	seen     atomic.Uint64 // inlined at the last tick
+	// onLoop is the handler that last ran on the read loop.
+	onLoop atomic.Pointer[handler]
 
 	// The session's mu guards these.
 	calls             map[uint64]*serverCall
@@ -102,7 +105,7 @@ func (s *serverSession) readLoop() {
 		case f.kind == kindCall:
 			c, err = s.callArrived(f)
 		case f.kind == kindEnd:
-			s.endArrived(f.id)
+			s.endArrived(f)
 		default:
 			err = s.handleTransfer(f)
 		}
@@ -125,6 +128,9 @@ func (s *serverSession) readLoop() {
 
 // runInline reports whether the caller still has the read loop afterwards.
 func (s *serverSession) runInline(c *serverCall) (kept bool) {
+	if s.onLoop.Load() != c.handler {
+		s.onLoop.Store(c.handler)
+	}
 	number := s.inlined.Inc()
 	s.inline.Store(number)
 	if !s.watching.Load() && !s.watching.Swap(true) {
@@ -147,6 +153,7 @@ func (s *serverSession) Tick() {
 	}
 	s.watching.Store(false)
 	if s.inline.CompareAndSwap(number, 0) {
+		s.onLoop.Load().streak.Store(0) // or each further call would stall the loop too
 		go s.readLoop()
 	} else if s.inlined.Load() != number && !s.watching.Swap(true) {
 		watchClock.Next(s)
@@ -207,6 +214,16 @@ func (s *serverSession) open(c *serverCall) error {
 	return nil
 }
 
+// awaitReplyTurn locks replyTurn and waits for room in the writer, or drops a client
+// that has stopped reading. Without turns, any number of replies could find the same room.
+func (s *serverSession) awaitReplyTurn() {
+	s.replyTurn.Lock()
+	if !s.out.hasRoom(callBacklog) {
+		defer s.watchProgress(&s.out.writes, "read its replies")()
+		s.out.awaitRoom(callBacklog, nil)
+	}
+}
+
 // release ends a call's slot. The caller holds mu.
 func (s *serverSession) release(c *serverCall) {
 	delete(s.calls, c.id)
@@ -214,15 +231,19 @@ func (s *serverSession) release(c *serverCall) {
 	s.closeIfDrained()
 }
 
-func (s *serverSession) endArrived(id uint64) {
+func (s *serverSession) endArrived(f frame) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.calls[id]
+	c := s.calls[f.id]
 	if c == nil || c.ended {
 		return // it crossed the reply
 	}
 	c.ended = true
-	c.cancel()
+	// The deadline here is later by the call's time on the way. Leaving the end to
+	// it gives the handler the right reason.
+	if f.flags&flagExpired == 0 || c.deadline.IsZero() {
+		c.cancel()
+	}
 	if c.pulled != nil {
 		close(c.pulled)
 		s.release(c)
@@ -246,7 +267,7 @@ func (s *serverSession) closeIfDrained() {
 		return
 	}
 	s.grace = time.AfterFunc(drainGrace, func() {
-		defer s.stallTimer("read its last replies")()
+		defer s.watchProgress(&s.out.writes, "read its last replies")()
 		s.out.awaitWritten()
 		s.fail(ErrServerClosed)
 	})

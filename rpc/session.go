@@ -214,19 +214,22 @@ func (s *session) fail(cause error) {
 
 // stallTimer drops the peer after a StallTimeout in which no body has moved.
 // The returned function stops it.
-func (s *session) stallTimer(what string) (stop func()) {
+func (s *session) stallTimer(what string) (stop func()) { return s.watchProgress(&s.progress, what) }
+
+// watchProgress is like stallTimer, for any counter.
+func (s *session) watchProgress(progress *atomic.Uint64, what string) (stop func()) {
 	var (
 		mu      sync.Mutex // guards timer and stopped
 		timer   *time.Timer
 		stopped bool
 	)
-	seen := s.progress.Load()
+	seen := progress.Load()
 	mu.Lock()
 	defer mu.Unlock()
 	timer = time.AfterFunc(s.cfg.StallTimeout, func() {
 		mu.Lock()
 		defer mu.Unlock()
-		if now := s.progress.Load(); now != seen && !stopped {
+		if now := progress.Load(); now != seen && !stopped {
 			seen = now
 			timer.Reset(s.cfg.StallTimeout)
 		} else if !stopped {

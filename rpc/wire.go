@@ -90,6 +90,8 @@ const (
 	flagNotRun
 	// flagRead, in a release, says that the range was read and not declined.
 	flagRead
+	// flagExpired, in an end, says that the call's deadline has passed.
+	flagExpired
 )
 
 const (
@@ -100,7 +102,8 @@ const (
 	// open for one body.
 	pieceSize = 1 << 20
 	maxPulls  = 4
-	// An end has at most maxExposures open on a connection, of minExposure or more.
+	// An end has at most maxExposures open on a connection. A buffer smaller than
+	// minExposure is not worth one.
 	maxExposures = 8
 	minExposure  = 16 << 10
 )
@@ -277,7 +280,7 @@ func (o offer) encode() []byte {
 }
 
 func parseOffer(b []byte) (offer, error) {
-	if len(b) < 28 || le.Uint32(b[20:]) < minExposure || le.Uint32(b[20:]) > pieceSize {
+	if len(b) < 28 || le.Uint32(b[20:]) == 0 || le.Uint32(b[20:]) > pieceSize {
 		return offer{}, violation("it made an invalid offer of a body")
 	}
 	return offer{id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]), size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:])}, nil

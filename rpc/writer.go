@@ -23,6 +23,8 @@ type writer struct {
 	// drainFunc is drain, bound once, so that starting it does not allocate.
 	drainFunc func()
 	backlog   atomic.Int64
+	// writes counts those of drain that have ended.
+	writes atomic.Uint64
 
 	// mu guards the fields below.
 	mu       sync.Mutex
@@ -127,6 +129,7 @@ func (w *writer) drain() {
 			return
 		}
 		_, err := w.s.conn.Write(*buf)
+		w.writes.Inc()
 		putWriteBuffer(buf)
 		if err != nil {
 			w.s.writeFailed(err)
