@@ -27,9 +27,13 @@ func Register(mem []byte) (*Region, error) {
 	return &Region{m}, nil
 }
 
-// Close ends the registration, after which the memory may be unmapped. It fails
-// while a transfer uses the memory. A second call does nothing.
+// Close ends the registration. The memory may be unmapped once Close has succeeded
+// and the calls that were given it have returned. Close fails while a device is
+// using the registration. A second call does nothing.
 func (r *Region) Close() error {
+	if r == nil || r.memory == nil {
+		return nil
+	}
 	if err := r.memory.Close(); err != nil {
 		return fmt.Errorf("mempool: closing a region: %w", err)
 	}
