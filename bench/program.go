@@ -57,7 +57,7 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 	if err := c.verify(); err != nil {
 		return sample{}, err
 	}
-	n, err := calibrate(c, t.duration)
+	n, err := calibrate(c, t.workload.size, t.duration)
 	if err != nil {
 		return sample{}, err
 	}
@@ -76,8 +76,8 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 }
 
 // calibrate warms both processes up, and returns how many operations fill d.
-func calibrate(c client, d time.Duration) (int, error) {
-	for n, began := 16, time.Now(); ; n *= 2 {
+func calibrate(c client, size int, d time.Duration) (int, error) {
+	for n, began := min(16, max(1, 4<<20/size)), time.Now(); ; n *= 2 {
 		start := time.Now()
 		if err := c.run(n, nil); err != nil {
 			return 0, err

@@ -30,7 +30,9 @@ type tool struct {
 // errStalled marks a tool that neither finished nor failed.
 var errStalled = errors.New("stalled")
 
-const pilotOperations = 200
+// pilotOperations is the length of a tool's shortest run. It is bounded in bytes
+// too, or large messages on a slow fabric would pass for a stall.
+func pilotOperations(w *workload) int { return min(200, 32<<20/w.size) }
 
 // meanOnly returns a sample in which all else is unknown.
 func meanOnly(mean float64) sample {
@@ -40,7 +42,7 @@ func meanOnly(mean float64) sample {
 
 func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
 	if x.means[t.workload] == 0 {
-		s, err := x.runOnce(ctx, t, pilotOperations)
+		s, err := x.runOnce(ctx, t, pilotOperations(t.workload))
 		if err != nil {
 			return sample{}, err
 		}
@@ -49,7 +51,7 @@ func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
 		}
 		x.means[t.workload] = s.mean
 	}
-	s, err := x.runOnce(ctx, t, max(pilotOperations, operationsIn(t.duration, x.means[t.workload])))
+	s, err := x.runOnce(ctx, t, max(pilotOperations(t.workload), operationsIn(t.duration, x.means[t.workload])))
 	if err == nil {
 		x.means[t.workload] = s.mean
 	}
