@@ -58,7 +58,7 @@ const usage = `usage: blobstore serve  [flags] FOLDER
        blobstore get    [flags] KEY FILE    FILE may be - for standard output
        blobstore list   [flags] [PREFIX]
        blobstore delete [flags] KEY
-Add -h to a command for its flags.`
+Add -h to a command for its flags`
 
 var errUsage = errors.New(usage)
 
