@@ -16,6 +16,8 @@ type direct struct {
 	dev    verbs.Device
 	limits verbs.Limits
 	pool   *pool.Pool
+	// freed wakes those who wait for one of the maxExposures.
+	freed chan struct{}
 }
 
 func newDirect(s *session) (d *direct, readOff string) {
@@ -30,7 +32,7 @@ func newDirect(s *session) (d *direct, readOff string) {
 	}
 	q := s.stream.QP()
 	dev := q.Endpoint().Device()
-	d = &direct{q, dev, dev.Limits(), q.Pool()}
+	d = &direct{q, dev, dev.Limits(), q.Pool(), make(chan struct{}, maxExposures)}
 	switch {
 	case !q.CanRead():
 		return nil, "device " + dev.Name() + " has no READ, or its queues leave no room for one"

@@ -76,7 +76,9 @@ func nextPiece(rest segments, useRead bool) segments {
 	for i, b := range rest {
 		if useRead && len(b) >= minExposure {
 			if i == 0 {
-				n = len(b)
+				if n = len(b); n > pieceSize {
+					n -= minExposure // so that its last piece is worth one too
+				}
 			}
 			break
 		}
@@ -233,6 +235,9 @@ func (s *session) offerArrived(f frame) error {
 	defer p.mu.Unlock()
 	if !p.mayRead || o.size > p.left {
 		return errExcess
+	}
+	if len(p.offered) == maxExposures {
+		return violation("it has more than %d offers open", maxExposures)
 	}
 	p.offered = append(p.offered, offered{o, p.rest[0][:o.size]})
 	p.advance(o.size)

@@ -95,21 +95,23 @@ func (s *session) pullArrived(f frame) error {
 func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
 	parts := src.body.slice(req.offset, int64(req.size))
 	mayRead = mayRead && (src.inPlace || !s.compresses(src, parts[0]))
-	for len(parts) > 0 {
+	for first := true; len(parts) > 0; first = false {
 		// The peer may open another pull as soon as it has the last part.
 		done := func(n int) {
 			if parts.skip(n); len(parts) == 0 {
 				src.pulls.Dec()
 			}
 		}
-		if b := parts[0]; mayRead && len(b) >= minExposure {
+		// A part at either end may be small only because the pull cut it.
+		cut := src.inPlace && (first || len(parts) == 1)
+		if b := parts[0]; mayRead && (len(b) >= minExposure || cut) {
 			if e := s.expose(src, b); e != nil {
 				done(len(b))
 				s.out.send(kindExpose, 0, req.tag, e.offer.encode())
 				continue
 			}
 			mayRead = false
-			s.stats.fallbacks.Inc()
+			src.use(func() { s.stats.fallbacks.Inc() })
 		}
 		n := chunkSize
 		if mayRead {
@@ -164,15 +166,42 @@ type exposure struct {
 	lease   *time.Timer
 }
 
-// expose returns nil if that would have to wait for anything.
-func (s *session) expose(src *source, b []byte) *exposure {
-	s.mu.Lock()
-	room := s.exposed < maxExposures
-	if room {
-		s.exposed++
+// takeExposure counts one more exposure. A body that is read in place waits for
+// its turn rather than be copied. That cannot deadlock, because the peer had its
+// target ready before it pulled.
+func (s *session) takeExposure(src *source) bool {
+	for {
+		s.mu.Lock()
+		room := s.exposed < maxExposures
+		if room {
+			s.exposed++
+		}
+		s.mu.Unlock()
+		if room || !src.inPlace {
+			return room
+		}
+		select {
+		case <-s.direct.freed:
+		case <-src.closing:
+			return false
+		case <-s.failed:
+			return false
+		}
 	}
-	s.mu.Unlock()
-	if !room {
+}
+
+// giveExposure undoes takeExposure. The caller holds mu.
+func (s *session) giveExposure() {
+	s.exposed--
+	select {
+	case s.direct.freed <- struct{}{}:
+	default:
+	}
+}
+
+// expose returns nil if that would have to wait for memory.
+func (s *session) expose(src *source, b []byte) *exposure {
+	if !s.takeExposure(src) {
 		return nil
 	}
 	e := &exposure{s: s, src: src, bytes: b}
@@ -196,7 +225,7 @@ func (s *session) expose(src *source, b []byte) *exposure {
 		src.exposures.Done()
 	}
 	s.mu.Lock()
-	s.exposed--
+	s.giveExposure()
 	s.mu.Unlock()
 	return nil
 }
@@ -233,7 +262,7 @@ func (s *session) releaseArrived(f frame) error {
 		return violation("it released something that was not exposed")
 	}
 	delete(s.exposures, f.id)
-	s.exposed--
+	s.giveExposure()
 	if f.flags&flagRead != 0 {
 		s.stats.sentByRead.Add(uint64(len(e.bytes)))
 	}
