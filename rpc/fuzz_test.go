@@ -1,0 +1,143 @@
+package rpc
+
+import (
+	"bytes"
+	"maps"
+	"testing"
+)
+
+func FuzzPreface(f *testing.F) {
+	f.Add(rawPreface(featureRead).encode())
+	f.Add([]byte("SLRP\xff"))
+	f.Add([]byte("HTTP/1.1 400 Bad Request"))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		p, size, err := parsePreface(b)
+		if err != nil || size == 0 {
+			return
+		}
+		if size < prefaceSize || size > len(b) || p.maxHeader > maxHeaderLimit || min(int64(p.maxHeader), int64(p.maxCalls), p.maxBody, p.maxBytes) < 0 {
+			t.Fatalf("accepted %+v of %d bytes", p, size)
+		}
+		if again, _, err := parsePreface(p.encode()); err != nil || again != p {
+			t.Fatalf("%+v came back as %+v, %v", p, again, err)
+		}
+		if _, n, err := parsePreface(b[:size-1]); n != 0 || err != nil {
+			t.Fatalf("its start gave %d, %v", n, err)
+		}
+	})
+}
+
+func FuzzFrame(f *testing.F) {
+	const limit = 100
+	f.Add(appendFrame(nil, kindData, flagCompressed, 7, []byte("payload")))
+	f.Add(bytes.Repeat([]byte{255}, frameHeaderSize))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		fr, size, err := parseFrame(b, limit)
+		if err == nil && (size < frameHeaderSize || size > frameHeaderSize+limit) {
+			t.Fatalf("accepted a size of %d", size)
+		}
+		if err != nil || size > len(b) {
+			return
+		}
+		again := appendFrame(nil, fr.kind, fr.flags, fr.id, fr.payload)
+		if copy(again[6:8], b[6:]); !bytes.Equal(again, b[:size]) {
+			t.Fatalf("came back as %x", again)
+		}
+	})
+}
+
+func FuzzMessage(f *testing.F) {
+	const limit = 64
+	f.Add(byte(0), rawMessage(0, 0, 0, message{size: 1, name: []byte("n"), header: []byte("h"), inline: []byte("b")})[frameHeaderSize:])
+	f.Add(byte(flagDeferred), rawMessage(0, 0, 0, message{size: 1 << 40})[frameHeaderSize:])
+	f.Add(byte(0), bytes.Repeat([]byte{255}, messageHeadSize))
+	f.Fuzz(func(t *testing.T, flags byte, b []byte) {
+		m, err := parseMessage(frame{flags: frameFlags(flags), payload: b}, limit)
+		if err != nil {
+			return
+		}
+		if m.headerSize() > limit || m.size < 0 || frameFlags(flags)&flagDeferred == 0 && m.size > chunkSize {
+			t.Fatalf("accepted %+v", m)
+		}
+		if again := rawMessage(0, 0, 0, m)[frameHeaderSize:]; !bytes.Equal(again, b) {
+			t.Fatalf("came back as %x", again)
+		}
+	})
+}
+
+func FuzzMetadata(f *testing.F) {
+	f.Add(appendMetadata(nil, Metadata{"key": "value", "": ""}))
+	f.Add([]byte{255, 255, 255, 255, 0})
+	f.Fuzz(func(t *testing.T, b []byte) {
+		md, err := parseMetadata(b)
+		if err != nil {
+			return
+		}
+		encoded := appendMetadata(nil, md)
+		if again, err := parseMetadata(encoded); err != nil || len(encoded) > len(b) || !maps.Equal(again, md) {
+			t.Fatalf("%q came back as %q, %v", md, again, err)
+		}
+	})
+}
+
+func FuzzPull(f *testing.F) {
+	f.Add(pullRequest{1, 1 << 40, pieceSize}.encode())
+	f.Add(pullRequest{1, -1, 1}.encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		p, err := parsePull(b)
+		if err == nil && (p.offset < 0 || p.size <= 0 || p.size > pieceSize || !bytes.HasPrefix(b, p.encode())) {
+			t.Fatalf("accepted %+v", p)
+		}
+	})
+}
+
+func FuzzOffer(f *testing.F) {
+	f.Add(offer{1, 2, 3, 4, pieceSize}.encode())
+	f.Add(offer{size: pieceSize + 1}.encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		o, err := parseOffer(b)
+		if err == nil && (o.size <= 0 || o.size > pieceSize || !bytes.HasPrefix(b, o.encode())) {
+			t.Fatalf("accepted %+v", o)
+		}
+	})
+}
+
+func FuzzData(f *testing.F) {
+	f.Add([]byte("\x01\x00\x00\x00sum.b"))
+	f.Add([]byte("\x01\x00\x01\x00sum."))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		c, err := parseData(frame{payload: b})
+		if head := c.head(); err == nil && (c.size <= 0 || c.size > chunkSize || !bytes.Equal(append(head[:], c.bytes...), b)) {
+			t.Fatalf("accepted %+v", c)
+		}
+	})
+}
+
+// FuzzDecode takes b first as what a peer sent, and then as a body to send.
+func FuzzDecode(f *testing.F) {
+	text := bytes.Repeat([]byte("sluice "), 100)
+	for _, compression := range []Compression{NoCompression, Snappy, Zstd} {
+		c, _ := codec{compression: compression}.encode(text)
+		for _, size := range []uint32{0, 699, 700, 701} {
+			f.Add(byte(compression), c.compressed, size, c.bytes)
+		}
+		f.Add(byte(compression), true, uint32(chunkSize), text)
+	}
+	f.Fuzz(func(t *testing.T, compression byte, compressed bool, stated uint32, b []byte) {
+		c, size := codec{Compression(compression % 3), true}, int(stated%(chunkSize+1))
+		const guard = 64
+		mem := rawText(0, size+guard)
+		intact, err := c.decode(mem[:size], chunk{size: size, compressed: compressed, bytes: b})
+		if !rawHolds(int64(size), mem[size:]) || intact && (err != nil || c.sum(mem[:size]) != 0) {
+			t.Fatalf("it wrote beyond the stated size, or passed a wrong checksum: %v", err)
+		}
+
+		b = b[:min(len(b), chunkSize)]
+		encoded, buf := c.encode(b)
+		defer recycle(buf)
+		got := make([]byte, len(b))
+		if intact, err := c.decodeInto(segments{got[:len(b)/2], got[len(b)/2:]}, encoded); !intact || err != nil || !bytes.Equal(got, b) {
+			t.Fatalf("came back as %x, %v", got, err)
+		}
+	})
+}

@@ -1,0 +1,163 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"encoding/hex"
+	"net"
+	"reflect"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/testenv"
+)
+
+// The vectors follow docs/protocol.md. A change to one breaks deployed peers.
+
+func rawHex(t *testing.T, s string) []byte {
+	t.Helper()
+	b, err := hex.DecodeString(strings.ReplaceAll(s, " ", ""))
+	rawMust(t, err)
+	return b
+}
+
+func TestGoldenPreface(t *testing.T) {
+	p := preface{1, 1, featureRead | featureZstd, 0x10000, 0x400, 0x0102030405, 0x060708090a}
+	want := rawHex(t, "534c5250 28 01 01 00 09000000 00000100 00040000 0d0a0d0a 0504030201000000 0a09080706000000")
+	if got := p.encode(); !bytes.Equal(got, want) {
+		t.Errorf("encoded %x, want %x", got, want)
+	}
+	if got, size, err := parsePreface(want); got != p || size != len(want) || err != nil {
+		t.Errorf("parsed %+v, %d, %v", got, size, err)
+	}
+	if featureChecksum != 2 || featureSnappy != 4 {
+		t.Error("a feature has moved")
+	}
+	want[5], want[6] = 2, 3
+	if _, _, err := parsePreface(want); err == nil || !strings.Contains(err.Error(), "versions 2 to 3") {
+		t.Errorf("a peer with no common version gave %v", err)
+	}
+}
+
+func TestGoldenFrames(t *testing.T) {
+	const id, idHex = 0x0807060504030201, " 0102030405060708 "
+	none := []byte{}
+	call := message{0x3b9aca00, 2, 0xa1a2a3a4, []byte("get"), appendMetadata(nil, Metadata{"k": "vv"}), []byte("H"), []byte("hi")}
+	deferred := message{0, 0x0100000002, 0, none, none, []byte("H"), none}
+	refusal := message{uint64(Unimplemented), 0, 0, []byte("no"), none, none, none}
+	pull := pullRequest{9, 0x0100000002, 0x100000}
+	data := chunk{0x300, 0xa1a2a3a4, true, []byte("zz")}
+	dataHead := data.head()
+	exposed := offer{id: 5, addr: 0x7f0102030405, key: 0xb1b2b3b4, sum: 0xa1a2a3a4, size: 0x4000}
+	asMessage := func(f frame) (any, error) { return parseMessage(f, 1<<10) }
+	for _, v := range []struct {
+		name    string
+		encoded []byte
+		hex     string
+		parse   func(frame) (any, error)
+		value   any
+	}{
+		{"call", rawMessage(kindCall, 0, id, call), "31000000 01 00 0000" + idHex +
+			"00ca9a3b00000000 0200000000000000 a4a3a2a1 03000000 0b000000 01000000 676574 01000000 6b 02000000 7676 48 6869", asMessage, call},
+		{"deferred reply", rawMessage(kindReply, flagDeferred, id, deferred), "21000000 02 01 0000" + idHex +
+			"0000000000000000 0200000001000000 00000000 00000000 00000000 01000000 48", asMessage, deferred},
+		{"refusal", rawMessage(kindReply, flagNotRun, id, refusal), "22000000 02 08 0000" + idHex +
+			"0c00000000000000 0000000000000000 00000000 02000000 00000000 00000000 6e6f", asMessage, refusal},
+		{"end", appendFrame(nil, kindEnd, 0, id), "00000000 03 00 0000" + idHex, nil, nil},
+		{"pull", appendFrame(nil, kindPull, flagMayRead, id, pull.encode()), "14000000 04 04 0000" + idHex +
+			"0900000000000000 0200000001000000 00001000", func(f frame) (any, error) { return parsePull(f.payload) }, pull},
+		{"data", appendFrame(nil, kindData, data.flags(), id, dataHead[:], data.bytes), "0a000000 05 02 0000" + idHex +
+			"00030000 a4a3a2a1 7a7a", func(f frame) (any, error) { return parseData(f) }, data},
+		{"expose", appendFrame(nil, kindExpose, 0, id, exposed.encode()), "1c000000 06 00 0000" + idHex +
+			"0500000000000000 05040302017f0000 b4b3b2b1 00400000 a4a3a2a1", func(f frame) (any, error) { return parseOffer(f.payload) }, exposed},
+		{"release", appendFrame(nil, kindRelease, flagRead, id), "00000000 07 10 0000" + idHex, nil, nil},
+		{"go away", appendFrame(nil, kindGoAway, 0, id), "00000000 08 00 0000" + idHex, nil, nil},
+	} {
+		want := rawHex(t, v.hex)
+		if !bytes.Equal(v.encoded, want) {
+			t.Errorf("%s: encoded %x, want %x", v.name, v.encoded, want)
+		}
+		f, size, err := parseFrame(want, 1<<10)
+		if err != nil || size != len(want) || f.id != id || byte(f.kind) != want[4] || byte(f.flags) != want[5] {
+			t.Errorf("%s: parsed %+v, %d, %v", v.name, f, size, err)
+		} else if v.parse != nil {
+			if got, err := v.parse(f); err != nil || !reflect.DeepEqual(got, v.value) {
+				t.Errorf("%s: parsed %+v, %v; want %+v", v.name, got, err, v.value)
+			}
+		}
+	}
+}
+
+func TestGoldenBodies(t *testing.T) {
+	if got := (codec{checksum: true}).sum([]byte("123456789")); got != 0xe3069283 {
+		t.Errorf("the checksum is %#x, which is not CRC32C's check value", got)
+	}
+	for compression, packed := range map[Compression]string{
+		Snappy: "09 00 61 11 01",           // a literal, and a copy of 8 bytes
+		Zstd:   "28b52ffd 20 09 4b0000 61", // one block that repeats a byte
+	} {
+		dst := make([]byte, 9)
+		_, err := codec{compression: compression}.decode(dst, chunk{size: 9, compressed: true, bytes: rawHex(t, packed)})
+		if err != nil || string(dst) != "aaaaaaaaa" {
+			t.Errorf("codec %d gave %q, %v", compression, dst, err)
+		}
+	}
+}
+
+// A later version sends a longer preface, and features, frames and flags that are unknown here.
+func TestGoldenLaterVersion(t *testing.T) {
+	const unknownFlag = 0x80
+	later := rawPreface(0xfffffff0)
+	later.newest = 9
+	greeting := append(later.encode(), "more fields"...)
+	greeting[4] = byte(len(greeting))
+	greeting = appendFrame(appendFrame(greeting, 200, 0xff, 1, []byte("news")), 0, 0, 1)
+	body := message{size: 2, inline: []byte("hi")}
+
+	// exchange plays the later version on one end of a pipe, and returns the first frame of the other.
+	exchange := func(c net.Conn, send []byte) frame {
+		rawMust(t, c.SetDeadline(time.Now().Add(testenv.Patience)))
+		go c.Write(send) //nolint:errcheck // the reads below fail then
+		in := reader{maxPayload: 1 << 10}
+		for greeted := false; ; {
+			_, err := in.fill(c.Read)
+			rawMust(t, err)
+			if !greeted {
+				_, in.start, err = parsePreface(in.buffered())
+				rawMust(t, err)
+				greeted = in.start > 0
+			}
+			if f, ok, _ := in.next(); greeted && ok {
+				return f
+			}
+		}
+	}
+
+	own, peer := net.Pipe()
+	s := NewServer(nil)
+	defer s.Close()
+	s.HandleFunc("", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
+	s.adopt(own)
+	f := exchange(peer, append(bytes.Clone(greeting), rawMessage(kindCall, unknownFlag, 1, body)...))
+	if m, err := parseMessage(f, 0); f.kind != kindReply || err != nil || string(m.inline) != "hi" {
+		t.Errorf("the server answered %+v, %v", f, err)
+	}
+
+	own, peer = net.Pipe()
+	c := NewClient(own, nil)
+	defer c.Close()
+	ctx, replied := rawContext(t), make(chan string, 1)
+	go func() {
+		reply, err := c.Call(ctx, "", nil)
+		if err != nil {
+			reply = []byte(err.Error())
+		}
+		replied <- string(reply)
+	}()
+	_, err := peer.Write(rawMessage(kindReply, unknownFlag, exchange(peer, greeting).id, body))
+	rawMust(t, err)
+	if got := rawAwait(t, replied, "the call"); got != "hi" {
+		t.Errorf("the client got %q", got)
+	}
+}

@@ -1,0 +1,303 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/klauspost/compress/s2"
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/sluice-rdma/sluice/internal/testenv"
+)
+
+const (
+	rawMaxCalls = 192
+	rawLarge    = 512 << 10
+)
+
+// rawStall leaves a peer that keeps the rules enough time on a busy machine.
+func rawStall() time.Duration {
+	if testenv.InVM() {
+		return 6 * time.Second
+	}
+	return 1500 * time.Millisecond
+}
+
+// rawBombs returns zeros that fit a chunk once they are compressed: 64 MiB in zstd,
+// and 1 MiB in Snappy.
+var rawBombs = sync.OnceValue(func() map[Compression][]byte {
+	var packed strings.Builder
+	w, _ := zstd.NewWriter(&packed, zstd.WithWindowSize(chunkSize), zstd.WithEncoderConcurrency(1), zstd.WithEncoderLevel(zstd.SpeedFastest))
+	zeros := make([]byte, 1<<20)
+	for range 64 {
+		_, _ = w.Write(zeros)
+	}
+	_ = w.Close()
+	return map[Compression][]byte{Zstd: []byte(packed.String()), Snappy: s2.EncodeSnappy(nil, zeros)}
+})
+
+// A rawMisdeed is what a client does to lose its connection, and the reason given.
+type rawMisdeed struct {
+	name     string
+	features uint32
+	commit   func(p *rawPeer)
+	reason   string
+}
+
+func rawTarget(t *testing.T, stall time.Duration) (s *Server, address string) {
+	cfg := ServerConfig{Config: rawConfig(), MaxCalls: rawMaxCalls, MaxBytesInFlight: 2 << 20}
+	cfg.StallTimeout = stall
+	s, address = rawServe(rawContext(t), t, cfg)
+	large := rawText(0, rawLarge)
+	s.HandleFunc("small", func(context.Context, []byte) ([]byte, error) { return large[:chunkSize], nil })
+	s.HandleFunc("large", func(context.Context, []byte) ([]byte, error) { return large, nil })
+	s.HandleBuffers("in place", func(context.Context, *Request) (Response, error) { return Response{Body: [][]byte{large}}, nil })
+	s.HandleFunc("wait", func(ctx context.Context, _ []byte) ([]byte, error) {
+		<-ctx.Done()
+		return nil, nil
+	})
+	return s, address
+}
+
+// suffer commits the misdeed, and checks that the server lets go of all that the
+// peer had.
+func (m rawMisdeed) suffer(t *testing.T, s *Server, address string) {
+	p := rawConnect(t, address, m.features)
+	var session *serverSession
+	s.mu.Lock()
+	for ss := range s.sessions {
+		if ss.conn.RemoteAddr().(*net.TCPAddr).Port == p.c.LocalAddr().(*net.TCPAddr).Port {
+			session = ss
+		}
+	}
+	s.mu.Unlock()
+	m.commit(p)
+	select {
+	case <-session.finished:
+	case <-time.After(5 * rawStall()):
+		t.Fatal("the peer kept its connection, or its calls")
+	}
+	if !strings.Contains(session.err.Message, m.reason) {
+		t.Errorf("the peer was dropped because %q, want %q in it", session.err.Message, m.reason)
+	}
+	for buf := make([]byte, 64<<10); ; {
+		if _, err := p.c.Read(buf); errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatal("the peer was not told")
+		} else if err != nil {
+			return
+		}
+	}
+}
+
+// rawBoundAllocation fails t if the process allocates more than limit before check.
+func rawBoundAllocation(t *testing.T, limit uint64) (check func()) {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	return func() {
+		t.Helper()
+		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > limit {
+			t.Errorf("%d KiB were allocated, and the bound is %d", (after.TotalAlloc-before.TotalAlloc)>>10, limit>>10)
+		}
+	}
+}
+
+func rawLiveHeap() uint64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return stats.HeapAlloc
+}
+
+func TestHostileClientThatStalls(t *testing.T) {
+	keep := func(method string) func(*rawPeer) {
+		return func(p *rawPeer) {
+			p.call(1, method, 0)
+			p.expect(kindReply)
+			p.obtain(1, 0, rawLarge)
+			p.send(kindEnd, 0, 1)
+		}
+	}
+	flood := func(method string, size int64) func(*rawPeer) {
+		return func(p *rawPeer) {
+			for id := range uint64(rawMaxCalls) {
+				p.call(id, method, size)
+			}
+		}
+	}
+	misdeeds := []rawMisdeed{
+		{"never releases a copy", featureRead, keep("large"), "did not release"},
+		{"never releases in place", featureRead, keep("in place"), "did not release"},
+		{"never pulls", 0, flood("large", 0), "did not pull"},
+		{"never sends", 0, flood("echo", 1<<20), "did not send"},
+		{"never reads small replies", 0, flood("small", 0), "StallTimeout"},
+		{"never reads what it pulls", 0, func(p *rawPeer) {
+			p.call(1, "large", 0)
+			p.expect(kindReply)
+			p.send(kindPull, 0, 1, pullRequest{1, 0, rawLarge}.encode())
+		}, "StallTimeout"},
+	}
+	s, address := rawTarget(t, rawStall())
+	good := rawClient(rawContext(t), t, address, ClientConfig{Config: rawConfig()})
+	// Between them, they ask the server to hold 300 MiB. It may queue one small
+	// reply for each call that it allows, in a buffer that is growing.
+	bound := rawLiveHeap() + 3*rawMaxCalls*chunkSize
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	for _, m := range misdeeds {
+		wg.Go(func() { t.Run(m.name, func(t *testing.T) { m.suffer(t, s, address) }) })
+	}
+	dropped := make(chan struct{})
+	go func() {
+		wg.Wait()
+		close(dropped)
+	}()
+	for last := false; !last; {
+		select {
+		case <-dropped:
+			last = true
+		case <-time.After(rawStall() / 4):
+		}
+		rawEcho(t, good, 300<<10)
+		if live := rawLiveHeap(); live > bound {
+			t.Errorf("the heap holds %d MiB, and the bound is %d", live>>20, bound>>20)
+		}
+	}
+}
+
+func TestHostileClientThatLies(t *testing.T) {
+	call := func(flags frameFlags, m message) func(*rawPeer) {
+		m.name = []byte("echo")
+		return func(p *rawPeer) { p.write(rawMessage(kindCall, flags, 1, m)) }
+	}
+	pulled := func(answer func(p *rawPeer, tag uint64)) func(*rawPeer) {
+		return func(p *rawPeer) {
+			p.call(1, "echo", rawLarge)
+			answer(p, p.expectPull().tag)
+		}
+	}
+	pull := func(req pullRequest, times int) func(*rawPeer) {
+		return func(p *rawPeer) {
+			p.call(1, "large", 0)
+			p.expect(kindReply)
+			var pulls []byte
+			for range times {
+				pulls = appendFrame(pulls, kindPull, 0, 1, req.encode())
+			}
+			p.write(pulls)
+		}
+	}
+	waiting := func(count uint64, body []byte) func(*rawPeer) {
+		return func(p *rawPeer) {
+			for id := range count {
+				p.write(rawMessage(kindCall, 0, id, message{name: []byte("wait"), size: int64(len(body)), inline: body}))
+			}
+		}
+	}
+	bombs, full := rawBombs(), make([]byte, chunkSize)
+	misdeeds := []rawMisdeed{
+		{"passes MaxCalls", 0, waiting(rawMaxCalls+1, nil), "more calls or bytes"},
+		{"passes MaxBytesInFlight", 0, waiting(33, full), "more calls or bytes"},
+		{"reuses an id", 0, func(p *rawPeer) { p.call(1, "wait", 0); p.call(1, "wait", 0) }, "id of an open call"},
+		{"frame of 4 GiB", 0, func(p *rawPeer) { p.write([]byte("\xff\xff\xff\xff\x01...........")) }, "a frame of"},
+		{"short message", 0, func(p *rawPeer) { p.send(kindCall, 0, 1, make([]byte, 31)) }, "short message"},
+		{"header over the limit", 0, call(0, message{header: full}), "a header of"},
+		{"broken metadata", 0, call(0, message{metadata: []byte{255, 255, 255, 255}}), "metadata"},
+		{"negative size", 0, call(flagDeferred, message{size: -1}), "impossible size"},
+		{"inline body of 1 GiB", 0, call(0, message{size: 1 << 30}), "impossible size"},
+		{"body shorter than stated", 0, call(0, message{size: 9, inline: full[:8]}), "stated size"},
+		{"body longer than stated", 0, call(0, message{size: 7, inline: full[:8]}), "stated size"},
+		{"codec not agreed", 0, call(flagCompressed, message{size: chunkSize, inline: s2.EncodeSnappy(nil, full)}), "stated size"},
+		{"snappy bomb", featureSnappy, call(flagCompressed, message{size: chunkSize, inline: bombs[Snappy]}), "stated size"},
+		{"snappy length of 2 GiB", featureSnappy, call(flagCompressed, message{size: 9, inline: []byte{255, 255, 255, 255, 7}}), "stated size"},
+		{"zstd bomb", featureZstd, call(flagCompressed, message{size: chunkSize, inline: bombs[Zstd]}), "stated size"},
+		{"zstd bomb in a pull", featureZstd, pulled(func(p *rawPeer, tag uint64) {
+			p.data(tag, chunk{size: chunkSize, compressed: true, bytes: bombs[Zstd]})
+		}), "stated size"},
+		{"more data than was pulled", 0, func(p *rawPeer) {
+			p.call(1, "echo", chunkSize+1)
+			tag := p.expectPull().tag
+			p.data(tag, chunk{size: chunkSize, bytes: full})
+			p.data(tag, chunk{size: 2, bytes: full[:2]})
+		}, "more of a body"},
+		{"larger offer than was pulled", featureRead, pulled(func(p *rawPeer, tag uint64) {
+			p.send(kindExpose, 0, tag, offer{size: rawLarge + 1}.encode())
+		}), "more of a body"},
+		{"offer with READ off", 0, pulled(func(p *rawPeer, tag uint64) {
+			p.send(kindExpose, 0, tag, offer{size: rawLarge}.encode())
+		}), "more of a body"},
+		{"offer with a false key", featureRead, pulled(func(p *rawPeer, tag uint64) {
+			p.send(kindExpose, 0, tag, offer{addr: 4096, size: rawLarge}.encode())
+		}), ""}, // the reason is the device's
+		{"pull beyond the end", 0, pull(pullRequest{1, 1, rawLarge}, 1), "beyond the end"},
+		{"pull at an offset that wraps", 0, pull(pullRequest{1, 1<<63 - 1, 2}, 1), "beyond the end"},
+		{"too many pulls", 0, pull(pullRequest{1, 0, rawLarge}, 1000), "pulls open"},
+		{"release of nothing", featureRead, func(p *rawPeer) { p.send(kindRelease, 0, 1) }, "not exposed"},
+	}
+	s, address := rawTarget(t, testenv.Patience)
+	good := rawClient(rawContext(t), t, address, ClientConfig{Config: rawConfig()})
+	for _, m := range misdeeds {
+		t.Run(m.name, func(t *testing.T) {
+			defer rawBoundAllocation(t, 24<<20)()
+			m.suffer(t, s, address)
+			rawEcho(t, good, 100)
+		})
+	}
+	rawEcho(t, good, rawLarge)
+}
+
+func TestHostileServer(t *testing.T) {
+	reply := func(flags frameFlags, m message) func(*rawPeer, uint64, func()) {
+		return func(p *rawPeer, id uint64, _ func()) { p.write(rawMessage(kindReply, flags, id, m)) }
+	}
+	cases := []struct {
+		name   string
+		answer func(p *rawPeer, id uint64, cancel func())
+		code   Code
+		reason string
+	}{
+		{"never releases a cancelled call", func(p *rawPeer, id uint64, cancel func()) {
+			p.obtain(id, 0, rawLarge)
+			cancel()
+		}, Canceled, "did not release"},
+		{"never sends", reply(flagDeferred, message{size: rawLarge}), Unavailable, "did not send"},
+		{"answers another call", func(p *rawPeer, id uint64, _ func()) {
+			p.write(rawMessage(kindReply, 0, id+1, message{}))
+		}, Unavailable, "not open"},
+		{"body shorter than stated", reply(0, message{size: 9, inline: []byte("8 bytes.")}), Unavailable, "stated size"},
+		{"zstd bomb", reply(flagCompressed, message{size: chunkSize, inline: rawBombs()[Zstd]}), Unavailable, "stated size"},
+	}
+	cfg := ClientConfig{Config: rawConfig(), Compression: Zstd}
+	cfg.StallTimeout = rawStall()
+	defer rawBoundAllocation(t, 32<<20)()
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	for _, tc := range cases {
+		test := func(t *testing.T) {
+			c, p := rawAccept(t, cfg, rawPreface(featureRead|featureZstd).encode())
+			ctx, cancel := context.WithCancel(rawContext(t))
+			defer cancel()
+			returned := make(chan error, 1)
+			go func() {
+				_, err := c.CallBuffers(ctx, "put", Message{Body: [][]byte{rawText(0, rawLarge)}}, [][]byte{make([]byte, rawLarge)})
+				returned <- err
+			}()
+			tc.answer(p, p.expect(kindCall).id, cancel)
+			if err := rawAwait(t, returned, "the call"); CodeOf(err) != tc.code {
+				t.Errorf("the call gave %v, want %v", err, tc.code)
+			}
+			s := c.current.Load()
+			rawAwait(t, s.closed, "the end of the connection")
+			if !strings.Contains(s.err.Message, tc.reason) {
+				t.Errorf("the server was dropped because %q, want %q in it", s.err.Message, tc.reason)
+			}
+		}
+		wg.Go(func() { t.Run(tc.name, test) })
+	}
+}

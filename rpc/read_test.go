@@ -1,0 +1,397 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/mempool"
+)
+
+// rawMoved is what one end has sent and received, by READ and by stream.
+type rawMoved struct{ sentByRead, sentByStream, receivedByRead, receivedByStream uint64 }
+
+// rawWatch returns a function that checks what has moved since.
+func rawWatch(t *testing.T, end interface{ Stats() Stats }) func(rawMoved) {
+	a := end.Stats()
+	return func(want rawMoved) {
+		t.Helper()
+		b := end.Stats()
+		got := rawMoved{b.SentByRead - a.SentByRead, b.SentByStream - a.SentByStream, b.ReceivedByRead - a.ReceivedByRead, b.ReceivedByStream - a.ReceivedByStream}
+		if got != want {
+			t.Errorf("the %T moved %+v, want %+v; %d fallbacks", end, got, want, b.ReadFallbacks)
+		}
+	}
+}
+
+// rawSettle returns when the server has handled all that the client has sent.
+func rawSettle(t *testing.T, c *Client) {
+	t.Helper()
+	rawEcho(t, c, 0)
+}
+
+func TestReadCountersAndReasons(t *testing.T) {
+	const size = 300 << 10
+	on := rawConfig()
+	with := func(threshold int64) Config { return Config{TrustPeers: on.TrustPeers, ReadThreshold: threshold} }
+	byRead, byStream := rawMoved{size, 0, size, 0}, rawMoved{0, size, 0, size}
+	type testCase struct {
+		name                 string
+		client, server       Config
+		wrapped              bool
+		want                 rawMoved
+		clientOff, serverOff string
+	}
+	cases := []testCase{
+		{name: "above the threshold", client: on, server: on, want: byRead},
+		{name: "at the threshold", client: with(size), server: with(size), want: byStream},
+		{name: "the receiver's threshold counts", client: with(size), server: with(size - 1), want: rawMoved{size, 0, 0, size}},
+		{name: "off at the client", client: with(-1), server: on, want: byStream, clientOff: "ReadThreshold", serverOff: "the peer"},
+		{name: "off at the server", client: on, server: with(-1), want: byStream, clientOff: "the peer", serverOff: "ReadThreshold"},
+		{name: "wrapped", client: on, server: on, wrapped: true, want: byStream, clientOff: "wrapper", serverOff: "the peer"},
+	}
+	if testenv.Current().Name == "siw" {
+		cases = append(cases,
+			testCase{name: "iWARP by default", want: byStream, clientOff: "TrustPeers", serverOff: "TrustPeers"},
+			testCase{name: "iWARP with one end trusting", client: on, want: byStream, clientOff: "the peer", serverOff: "TrustPeers"})
+	}
+	for _, tc := range cases {
+		t.Run(tc.name, func(t *testing.T) {
+			ctx := rawContext(t)
+			s, address := rawServe(ctx, t, ServerConfig{Config: tc.server})
+			nc := rawDial(ctx, t, address)
+			if tc.wrapped {
+				nc = struct{ net.Conn }{nc}
+			}
+			c := NewClient(nc, &ClientConfig{Config: tc.client})
+			defer c.Close()
+			checkClient, checkServer := rawWatch(t, c), rawWatch(t, s)
+			rawEcho(t, c, size)
+			rawSettle(t, c)
+			checkClient(tc.want)
+			checkServer(rawMoved{tc.want.receivedByRead, tc.want.receivedByStream, tc.want.sentByRead, tc.want.sentByStream})
+			for _, off := range [][2]string{{c.Stats().ReadOff, tc.clientOff}, {s.Stats().ReadOff, tc.serverOff}} {
+				if got, want := off[0], off[1]; !strings.Contains(got, want) || want == "" && got != "" {
+					t.Errorf("ReadOff is %q, want %q in it", got, want)
+				}
+			}
+		})
+	}
+}
+
+func rawHeap(_ *testing.T, size int) []byte { return make([]byte, size) }
+
+func rawPooled(t *testing.T, size int) []byte {
+	b, err := mempool.Get(size)
+	rawMust(t, err)
+	t.Cleanup(func() { rawMust(t, b.Release()) })
+	return b.Bytes()[:size]
+}
+
+func rawRegistered(t *testing.T, size int) []byte {
+	b := make([]byte, size+3)
+	region, err := mempool.Register(b)
+	rawMust(t, err)
+	t.Cleanup(func() { rawMust(t, region.Close()) })
+	return b[3:]
+}
+
+func TestReadInPlace(t *testing.T) {
+	const k = 1 << 10
+	shapes := []struct {
+		name           string
+		client, server []int
+	}{
+		{"one buffer with a short tail", []int{1024*k + 5}, []int{1024*k + 5}},
+		{"more buffers than exposures", slices.Repeat([]int{16 * k}, 24), []int{384 * k}},
+		{"lists that do not line up", []int{100*k + 1, 0, 200 * k, 50*k - 1}, []int{100 * k, 200*k + 9, 0, 50*k - 9}},
+	}
+	for name, alloc := range map[string]func(*testing.T, int) []byte{"pool": rawPooled, "registered": rawRegistered, "heap": rawHeap} {
+		for _, shape := range shapes {
+			t.Run(name+"/"+shape.name, func(t *testing.T) {
+				list := func(sizes []int) (l segments) {
+					for _, size := range sizes {
+						l = append(l, alloc(t, max(size, 1))[:size])
+					}
+					return l
+				}
+				request, reply, store := list(shape.client), list(shape.client), list(shape.server)
+				ctx, size := rawContext(t), uint64(request.size())
+				s, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+				released := make(chan struct{})
+				s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
+					err := req.Pull(0, store...)
+					if !rawHolds(1, store...) {
+						t.Error("the request arrived changed")
+					}
+					rawFill(2, store...)
+					return Response{Body: store, Release: func() { close(released) }}, err
+				})
+				c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
+				checkClient, checkServer := rawWatch(t, c), rawWatch(t, s)
+				rawFill(1, request...)
+				got, err := c.CallBuffers(ctx, "swap", Message{Body: request}, reply)
+				if err != nil || uint64(got.Size) != size || !rawHolds(2, reply...) {
+					t.Fatalf("the reply of %d bytes is wrong: %v", got.Size, err)
+				}
+				rawAwait(t, released, "the reply's release")
+				checkClient(rawMoved{size, 0, size, 0})
+				checkServer(rawMoved{size, 0, size, 0})
+			})
+		}
+	}
+}
+
+func TestReadStreamsSmallBuffers(t *testing.T) {
+	const large, small = 256 << 10, 100
+	ctx, cfg := rawContext(t), rawConfig()
+	cfg.Checksum = true
+	_, address := rawServe(ctx, t, ServerConfig{Config: cfg})
+	c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
+	list := func() segments { return segments{make([]byte, large), make([]byte, small), make([]byte, large)} }
+	request, reply, check := list(), list(), rawWatch(t, c)
+	rawFill(1, request...)
+	if _, err := c.CallBuffers(ctx, "echo", Message{Body: request}, reply); err != nil || !rawHolds(1, reply...) {
+		t.Fatalf("the reply is wrong: %v", err)
+	}
+	check(rawMoved{2 * large, small, 2 * large, small})
+}
+
+func TestReadBeyond4GiB(t *testing.T) {
+	const (
+		count = 5000
+		unit  = 16 * 65521 // whole periods of rawNoise, so that the body is the endless text
+		total = int64(count) * unit
+		size  = 2 * unit
+		at    = total - size - 70001
+	)
+	ctx, cfg := rawContext(t), rawConfig()
+	cfg.MaxBodySize = total
+	s, address := rawServe(ctx, t, ServerConfig{Config: cfg})
+	s.HandleBuffers("tail", func(_ context.Context, req *Request) (Response, error) {
+		b := make([]byte, size)
+		if err := req.Pull(total-size+1, b); CodeOf(err) != InvalidArgument {
+			t.Errorf("a pull beyond the end gave %v", err)
+		}
+		err := req.Pull(at, b)
+		if req.Size != total || !rawHolds(at, b) {
+			t.Errorf("the body has %d bytes, want %d, or the wrong ones came", req.Size, total)
+		}
+		return Response{}, err
+	})
+	c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
+	check := rawWatch(t, c)
+	_, err := c.CallBuffers(ctx, "tail", Message{Body: slices.Repeat([][]byte{rawText(0, unit)}, count)}, nil)
+	rawMust(t, err)
+	check(rawMoved{sentByRead: size})
+}
+
+// The name makes "make test" run it without the race detector too, at full size.
+func TestReadAllocatedGiB(t *testing.T) {
+	size := 1 << 30
+	if race.Enabled || testenv.InVM() || testing.Short() {
+		size = 8 << 20
+	}
+	ctx := rawContext(t)
+	s, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+	s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
+		b := make([]byte, req.Size)
+		err := req.Pull(0, b)
+		if !rawHolds(1, b) {
+			t.Error("the request arrived changed")
+		}
+		rawFill(2, b)
+		return Response{Body: [][]byte{b}}, err
+	})
+	c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
+	body, check := [][]byte{rawText(1, size)}, rawWatch(t, c)
+	got, err := c.CallBuffers(ctx, "swap", Message{Body: body}, body)
+	if err != nil || got.Size != int64(size) || !rawHolds(2, body...) {
+		t.Fatalf("the reply of %d bytes is wrong: %v", got.Size, err)
+	}
+	check(rawMoved{uint64(size), 0, uint64(size), 0})
+}
+
+func TestReadUnderMemlockLimit(t *testing.T) {
+	const childEnv, lockLimit = "SLUICE_TEST_MEMLOCK_CHILD", 8 << 20
+	if !testenv.InVM() {
+		t.Skip("shm locks no memory")
+	}
+	if os.Getenv(childEnv) != "" {
+		if limit, limited := pool.LockLimit(); os.Geteuid() == 0 || !limited || limit != lockLimit {
+			t.Fatalf("the child is user %d, and may lock %d bytes", os.Geteuid(), limit)
+		}
+		const size = 64 << 20
+		ctx := rawContext(t)
+		_, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+		c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
+		rawEcho(t, c, size)
+		if stats := c.Stats(); min(stats.SentByRead, stats.ReceivedByRead) <= size/2 {
+			t.Fatalf("too little went by READ: %+v", stats)
+		}
+		t.Logf("%+v", c.Stats())
+		return
+	}
+	// The test binary's own folder is closed to other users.
+	self, err := os.Executable()
+	rawMust(t, err)
+	binary, err := os.ReadFile(self)
+	rawMust(t, err)
+	dir, err := os.MkdirTemp("", "sluice")
+	rawMust(t, err)
+	defer os.RemoveAll(dir)
+	child := filepath.Join(dir, "rpc.test")
+	rawMust(t, errors.Join(os.Chmod(dir, 0o755), os.WriteFile(child, binary, 0o755)))
+	cmd := exec.CommandContext(rawContext(t), "prlimit", fmt.Sprint("--memlock=", lockLimit),
+		"setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", child, "-test.v", "-test.run", "^"+t.Name()+"$")
+	cmd.Dir, cmd.Env = dir, append(os.Environ(), childEnv+"=1")
+	out, err := cmd.CombinedOutput()
+	if t.Logf("%s", out); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
+		t.Fatalf("the child failed: %v", err)
+	}
+}
+
+// rawHandleCopy serves "copy", which echoes through a pool buffer. The buffer is
+// overwritten the moment that it is released.
+func rawHandleCopy(t *testing.T, s *Server, size int) {
+	s.HandleBuffers("copy", func(_ context.Context, req *Request) (Response, error) {
+		buf, err := mempool.Get(size)
+		if err != nil {
+			return Response{}, err
+		}
+		b := buf.Bytes()[:req.Size]
+		if err = req.Pull(0, b); err == nil && !rawHolds(int64(req.Header[0]), b) {
+			t.Error("a pull succeeded with the wrong bytes")
+		}
+		return Response{Body: [][]byte{b}, Release: func() {
+			rawFill(999, b)
+			_ = buf.Release()
+		}}, err
+	})
+}
+
+func TestReadCancelledAtAnyMoment(t *testing.T) {
+	size, rounds := 1<<20+64<<10, 100
+	if testenv.InVM() {
+		size, rounds = 384<<10, 16
+	}
+	for name, cfg := range map[string]Config{"READ": rawConfig(), "stream": {ReadThreshold: -1}} {
+		t.Run(name, func(t *testing.T) {
+			ctx := rawContext(t)
+			s, address := rawServe(ctx, t, ServerConfig{Config: cfg})
+			rawHandleCopy(t, s, size)
+			c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
+			var cancelled atomic.Int32
+			caller := func(seed byte, buffers bool, request, reply []byte) {
+				var whole time.Duration
+				for round := range rounds {
+					// Every fourth call must finish, and tells how long one takes.
+					callCtx, cancel := context.WithCancel(ctx)
+					if round%4 != 0 {
+						time.AfterFunc(rand.N(whole+1), cancel)
+					}
+					rawFill(int64(seed), request)
+					start, got := time.Now(), reply
+					var err error
+					if buffers {
+						_, err = c.CallBuffers(callCtx, "copy", Message{[]byte{seed}, [][]byte{request}}, [][]byte{reply})
+					} else {
+						got, err = c.Call(callCtx, "checked", request)
+					}
+					took := time.Since(start)
+					intact := err != nil || len(got) == size && rawHolds(int64(seed), got)
+					rawFill(500, request, reply)
+					cancel()
+					if round%4 == 0 {
+						whole = took
+					}
+					if !intact || err != nil && (round%4 == 0 || CodeOf(err) != Canceled) {
+						t.Errorf("round %d: intact is %v, and the error %v", round, intact, err)
+						return
+					} else if err != nil {
+						cancelled.Inc()
+					}
+					// A round trip gives a late write the time to land.
+					if _, err := c.Call(ctx, "echo", nil); err != nil || !rawHolds(500, request, reply) {
+						t.Errorf("round %d: the buffers were written after the call, or another call failed: %v", round, err)
+						return
+					}
+				}
+			}
+			const plainSeed = 200
+			s.HandleFunc("checked", func(_ context.Context, req []byte) ([]byte, error) {
+				if !rawHolds(plainSeed, req) {
+					t.Error("a handler got the wrong bytes")
+				}
+				return req, nil
+			})
+			var wg sync.WaitGroup
+			for _, seed := range []byte{1, 2, plainSeed} {
+				request, reply := rawPooled(t, size), rawPooled(t, size)
+				wg.Go(func() { caller(seed, seed != plainSeed, request, reply) })
+			}
+			wg.Wait()
+			if stats := c.Stats(); cancelled.Load() == 0 || (stats.SentByRead > 0) != (name == "READ") {
+				t.Errorf("%d calls were cancelled, with %+v", cancelled.Load(), stats)
+			}
+		})
+	}
+}
+
+func TestReadBothWaysOnTinyPool(t *testing.T) {
+	size, calls := 1<<20+300<<10, int64(12)
+	if testenv.InVM() {
+		size, calls = 600<<10, 6
+	}
+	for _, limit := range []int64{512 << 10, 3 << 20} {
+		t.Run(fmt.Sprint(limit>>10, " KiB"), func(t *testing.T) {
+			// Two nodes, each with a pool that its server and its client share.
+			var nodes [2]context.Context
+			var addresses [2]string
+			for i := range nodes {
+				nodes[i] = backend.With(rawContext(t), backend.Override{Pool: testenv.NewPool(t, limit)})
+				_, addresses[i] = rawServe(nodes[i], t, ServerConfig{Config: rawConfig()})
+			}
+			clients := []*Client{
+				rawClient(nodes[0], t, addresses[1], ClientConfig{Config: rawConfig()}),
+				rawClient(nodes[1], t, addresses[0], ClientConfig{Config: rawConfig()}),
+			}
+			var wg sync.WaitGroup
+			for i := range calls {
+				wg.Go(func() {
+					c, request, reply := clients[i%2], rawText(i, size), make([]byte, size)
+					var err error
+					if i%3 == 0 {
+						_, err = c.CallBuffers(nodes[0], "echo", Message{Body: [][]byte{request}}, [][]byte{reply})
+					} else {
+						reply, err = c.Call(nodes[0], "echo", request)
+					}
+					if err != nil || !bytes.Equal(reply, request) {
+						t.Errorf("call %d got the wrong reply: %v", i, err)
+					}
+				})
+			}
+			wg.Wait()
+			if stats := clients[0].Stats(); limit < pieceSize && stats.ReadFallbacks == 0 {
+				t.Errorf("the pool never ran out: %+v", stats)
+			}
+		})
+	}
+}
