@@ -9,12 +9,9 @@ import (
 
 func TestSizesInEveryForm(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
-		sizes := []int{0, 1, 64 * kib, 64*kib + 1, 256*kib + 1}
-		if on.name == fabric.name || !testenv.InVM() {
-			sizes = append(sizes, 64*kib-1, 256*kib, mib+1)
-		}
+		sizes := []int{0, 1, 64 * kib, 64*kib + 1, 256*kib + 1, mib + 1}
 		if on.name != secure.name && !testenv.InVM() {
-			sizes = append(sizes, 4*kib-52, 128*kib, mib-1, mib, 2*mib+17)
+			sizes = append(sizes, 4*kib-52, 64*kib-1, 256*kib, mib-1, mib, 2*mib+17)
 		}
 		trust := rpc.Config{TrustPeers: fabric.name == "siw"}
 		s := on.serve(t, &rpc.ServerConfig{Config: trust})

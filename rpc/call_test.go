@@ -283,11 +283,15 @@ func TestSmallCallAllocations(t *testing.T) {
 	if race.Enabled {
 		t.Skip("the race detector allocates")
 	}
+	runs := 300
+	if testenv.InVM() {
+		runs = 30
+	}
 	for _, on := range []carrier{fabric, tcp} {
 		s := on.serve(t, nil)
 		c, req, ctx := s.client(t, nil), noise(1, 64), patient(t)
 		call := func() { must(t, roundTrip(ctx, c, "echo", req)) }
-		if n := testing.AllocsPerRun(300, call); n > 4 {
+		if n := testing.AllocsPerRun(runs, call); n > 4 {
 			t.Errorf("on %s, a small call makes %v allocations", on.name, n)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -262,9 +263,10 @@ func TestForeignClients(t *testing.T) {
 	silent, err := net.Dial("tcp", tcp.serve(t, &rpc.ServerConfig{Config: rpc.Config{StallTimeout: 20 * time.Millisecond}}).address)
 	if err == nil { // the reset can beat the dial
 		defer silent.Close()
-		await(t, start(func() error {
-			_, err := io.Copy(io.Discard, silent)
-			return err
-		}))
+		must(t, silent.SetDeadline(time.Now().Add(testenv.Patience)))
+		_, err = io.Copy(io.Discard, silent)
+	}
+	if err != nil && !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("a silent client was not dropped: %v", err)
 	}
 }

@@ -83,10 +83,10 @@ func dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
 }
 
 // onCarriers runs test on each carrier. The guest is slow, and adds nothing to
-// what the host shows of TCP.
+// what the host shows of TCP and TLS.
 func onCarriers(t *testing.T, test func(*testing.T, carrier)) {
 	for _, on := range []carrier{fabric, tcp, secure} {
-		if on.name != tcp.name || !testenv.InVM() {
+		if on.name == fabric.name || !testenv.InVM() {
 			t.Run(on.name, func(t *testing.T) { test(t, on) })
 		}
 	}

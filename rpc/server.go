@@ -113,7 +113,7 @@ func (s *Server) adopt(c net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		go c.Close() //nolint:errcheck // nothing was written
+		go c.Close()
 		return
 	}
 	ss := newServerSession(c, s)
