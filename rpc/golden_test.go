@@ -64,7 +64,7 @@ func TestGoldenFrames(t *testing.T) {
 			"0000000000000000 0200000001000000 00000000 00000000 00000000 01000000 48", asMessage, deferred},
 		{"refusal", rawMessage(kindReply, flagNotRun, id, refusal), "22000000 02 08 0000" + idHex +
 			"0c00000000000000 0000000000000000 00000000 02000000 00000000 00000000 6e6f", asMessage, refusal},
-		{"end", appendFrame(nil, kindEnd, 0, id), "00000000 03 00 0000" + idHex, nil, nil},
+		{"end", appendFrame(nil, kindEnd, flagExpired, id), "00000000 03 20 0000" + idHex, nil, nil},
 		{"pull", appendFrame(nil, kindPull, flagMayRead, id, pull.encode()), "14000000 04 04 0000" + idHex +
 			"0900000000000000 0200000001000000 00001000", func(f frame) (any, error) { return parsePull(f.payload) }, pull},
 		{"data", appendFrame(nil, kindData, data.flags(), id, dataHead[:], data.bytes), "0a000000 05 02 0000" + idHex +
