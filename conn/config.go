@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"net"
+	"net/netip"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
@@ -14,12 +16,24 @@ import (
 )
 
 // Config holds the settings that dialers and listeners share. Zero means the
-// default, and an invalid value makes the dial or the listen fail. Apart from
-// Transports, the settings do not apply to plain TCP.
+// default, and an invalid value makes the dial or the listen fail. The settings
+// from LivenessTimeout on do not apply to plain TCP.
 type Config struct {
 	// Transports limits what the networks "tcp", "tcp4" and "tcp6" may choose.
-	// The default is all of them. The order does not matter.
+	// The order does not matter. The default is the list in the environment variable
+	// SLUICE_TRANSPORTS, such as "rdma,tcp", and without that all of them.
 	Transports []Transport
+
+	// RDMANets are the networks where a "tcp" dial tries RDMA. Any user of a host
+	// can hold the RDMA port beside a plain server's TCP port, so list only hosts
+	// that you trust. The default is the list in SLUICE_RDMA_NETS, such as
+	// "10.1.0.0/16", and without that none; or every network, if TCP is not allowed.
+	// A listener does not use it.
+	RDMANets []netip.Prefix
+
+	// Logger, if not nil, is told of new connections and listeners (at level Debug),
+	// fallbacks (Info), and refused and lost connections (Warn).
+	Logger *slog.Logger
 
 	// LivenessTimeout is how soon a silent peer becomes an error. An idle peer is
 	// pinged, and a pause of under half this time never ends a connection. The
@@ -43,15 +57,23 @@ type Config struct {
 // settings is a Config that has been checked, for one network.
 type settings struct {
 	allowed transports
+	// demanded is the transport that the network names, if it names one.
+	demanded Transport
+	// limitedBy is the setting that allowed comes from.
+	limitedBy string
+	rdmaNets  []netip.Prefix
+	log       *slog.Logger
 	// ipNetwork is "ip", "ip4" or "ip6", and tcpNetwork its counterpart.
 	ipNetwork, tcpNetwork string
 	stream                stream.Config
 	queues                rcqp.Config
 }
 
+var silent = slog.New(slog.DiscardHandler)
+
 func (c *Config) settings(ctx context.Context, network string) (*settings, error) {
 	s := &settings{
-		ipNetwork: "ip", tcpNetwork: "tcp",
+		ipNetwork: "ip", tcpNetwork: "tcp", log: cmp.Or(c.Logger, silent),
 		stream: stream.Config{
 			Window:       cmp.Or(c.WindowSize, 4<<20),
 			Liveness:     cmp.Or(c.LivenessTimeout, stream.DefaultLiveness),
@@ -63,14 +85,15 @@ func (c *Config) settings(ctx context.Context, network string) (*settings, error
 			Pool:      backend.Pool(ctx),
 		},
 	}
-	chosen, err := c.allowedTransports()
+	err := c.checkChoices()
 	switch network {
 	case "rdma":
-		s.allowed = only(RDMA)
+		s.allowed, s.demanded = only(RDMA), RDMA
 	case "shm":
-		s.allowed = only(SHM)
+		s.allowed, s.demanded = only(SHM), SHM
 	case "tcp", "tcp4", "tcp6":
-		s.allowed, s.ipNetwork, s.tcpNetwork = chosen, "ip"+network[3:], network
+		s.ipNetwork, s.tcpNetwork = "ip"+network[3:], network
+		err = cmp.Or(err, s.readChoices(c))
 	default:
 		return nil, fmt.Errorf("%w; use tcp, tcp4, tcp6, rdma or shm", net.UnknownNetworkError(network))
 	}
@@ -82,14 +105,36 @@ func (c *Config) settings(ctx context.Context, network string) (*settings, error
 	)
 }
 
-func (c *Config) allowedTransports() (set transports, err error) {
+func (c *Config) checkChoices() error {
 	for _, t := range c.Transports {
 		if !anyTransport.has(t) {
-			return 0, fmt.Errorf("invalid Transports: %v is not conn.RDMA, conn.SHM or conn.TCP", t)
+			return fmt.Errorf("invalid Transports: %v is not conn.RDMA, conn.SHM or conn.TCP", t)
 		}
-		set |= only(t)
 	}
-	return cmp.Or(set, anyTransport), nil
+	for i, n := range c.RDMANets {
+		if !n.IsValid() {
+			return fmt.Errorf("invalid RDMANets[%d]: make it with netip.ParsePrefix", i)
+		}
+	}
+	return nil
+}
+
+// readChoices takes from the environment what c leaves open.
+func (s *settings) readChoices(c *Config) error {
+	var transportsErr, netsErr error
+	s.limitedBy = "Config.Transports"
+	for _, t := range c.Transports {
+		s.allowed |= only(t)
+	}
+	if s.allowed == 0 {
+		s.limitedBy = envTransports
+		s.allowed, transportsErr = envTransportSet()
+	}
+	s.allowed = cmp.Or(s.allowed, anyTransport)
+	if s.rdmaNets = c.RDMANets; len(s.rdmaNets) == 0 {
+		s.rdmaNets, netsErr = envNets()
+	}
+	return cmp.Or(transportsErr, netsErr)
 }
 
 func (c *Config) checkTimeouts() error {

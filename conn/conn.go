@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/cm"
 	"github.com/sluice-rdma/sluice/internal/stream"
 )
@@ -26,23 +28,39 @@ type Conn struct {
 	network       string
 	transport     Transport
 	local, remote net.Addr
+	fallbacks     []Fallback
+	meter         *meter
 	cleanup       runtime.Cleanup
 }
 
 func newTCPConn(network string, tcp *net.TCPConn) *Conn {
-	return &Conn{tcp: tcp, network: network, transport: TCP, local: tcp.LocalAddr(), remote: tcp.RemoteAddr()}
+	c := &Conn{tcp: tcp, network: network, transport: TCP, local: tcp.LocalAddr(), remote: tcp.RemoteAddr()}
+	return c.metered(nil)
 }
 
-func newStreamConn(network string, t Transport, link *cm.Link, cfg stream.Config) *Conn {
+func newStreamConn(network string, t Transport, link *cm.Link, s *settings) *Conn {
 	ep := link.QP.Endpoint()
-	s := stream.New(link, cfg)
-	c := &Conn{
-		handle: stream.NewHandle(s), network: network, transport: t,
-		local: net.TCPAddrFromAddrPort(ep.LocalAddr()), remote: net.TCPAddrFromAddrPort(ep.RemoteAddr()),
+	local, remote := net.TCPAddrFromAddrPort(ep.LocalAddr()), net.TCPAddrFromAddrPort(ep.RemoteAddr())
+	cfg, log := s.stream, s.log
+	cfg.Lost = func(err error) {
+		record(func() { ledger.closed[t].Lost++ })
+		log.Warn("sluice: connection lost", "local", local, "remote", remote, "transport", t.String(), "error", err)
 	}
-	// As with a socket, a connection that the program has lost track of is closed.
-	c.cleanup = runtime.AddCleanup(c, func(s *stream.Stream) { go s.Close() }, s)
+	st := stream.New(link, cfg)
+	c := &Conn{handle: stream.NewHandle(st), network: network, transport: t, local: local, remote: remote}
+	return c.metered(st)
+}
+
+func (c *Conn) metered(s *stream.Stream) *Conn {
+	c.meter = newMeter(c.transport, s)
+	c.cleanup = runtime.AddCleanup(c, (*meter).abandoned, c.meter)
 	return c
+}
+
+// counted adds n to a TCP connection's counter.
+func counted[N int | int64](counter *atomic.Uint64, n N, err error) (N, error) {
+	counter.Add(uint64(n))
+	return n, err
 }
 
 // wrap gives an error of the stream the shape that package net's have. Calling
@@ -57,6 +75,10 @@ func (c *Conn) wrap(op string, err error) error {
 // Transport returns what carries the connection. It never changes.
 func (c *Conn) Transport() Transport { return c.transport }
 
+// Fallbacks says why each better transport that could have reached the peer was
+// not used. For a connection on TCP, there is at least one.
+func (c *Conn) Fallbacks() []Fallback { return slices.Clone(c.fallbacks) }
+
 // LocalAddr returns a [*net.TCPAddr], which the caller must not change.
 func (c *Conn) LocalAddr() net.Addr { return c.local }
 
@@ -67,7 +89,8 @@ func (c *Conn) RemoteAddr() net.Addr { return c.remote }
 // still returned.
 func (c *Conn) Read(p []byte) (int, error) {
 	if c.tcp != nil {
-		return c.tcp.Read(p)
+		n, err := c.tcp.Read(p)
+		return counted(&c.meter.in, n, err)
 	}
 	n, err := stream.Of(c).Read(p)
 	return n, c.wrap("read", err)
@@ -77,7 +100,8 @@ func (c *Conn) Read(p []byte) (int, error) {
 // caller may go on from there. Nothing touches p once Write has returned.
 func (c *Conn) Write(p []byte) (int, error) {
 	if c.tcp != nil {
-		return c.tcp.Write(p)
+		n, err := c.tcp.Write(p)
+		return counted(&c.meter.out, n, err)
 	}
 	n, err := stream.Of(c).Write(p)
 	return n, c.wrap("write", err)
@@ -89,7 +113,8 @@ func (c *Conn) Write(p []byte) (int, error) {
 func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
 	if c.tcp != nil {
 		consumed := net.Buffers(slices.Clone(bufs))
-		return consumed.WriteTo(c.tcp)
+		n, err := consumed.WriteTo(c.tcp)
+		return counted(&c.meter.out, n, err)
 	}
 	n, err := stream.Of(c).WriteBuffers(bufs)
 	return n, c.wrap("writev", err)
@@ -109,29 +134,36 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 }
 
 // readFromTCP unwraps r, because package net splices only from its own types.
-func (c *Conn) readFromTCP(r io.Reader) (int64, error) {
+func (c *Conn) readFromTCP(r io.Reader) (n int64, err error) {
+	inner := r
 	limited, isLimited := r.(*io.LimitedReader)
 	if isLimited {
-		r = limited.R
+		inner = limited.R
 	}
-	if src, ok := r.(*Conn); ok && src.tcp != nil {
-		r = src.tcp
+	if src, ok := inner.(*Conn); ok && src.tcp != nil {
+		defer func() { src.meter.in.Add(uint64(n)) }()
+		if r = src.tcp; isLimited {
+			unwrapped := &io.LimitedReader{R: r, N: limited.N}
+			defer func() { limited.N = unwrapped.N }()
+			r = unwrapped
+		}
 	}
-	if !isLimited {
-		return c.tcp.ReadFrom(r)
+	n, err = c.tcp.ReadFrom(r)
+	return counted(&c.meter.out, n, err)
+}
+
+func (c *Conn) writeToTCP(w io.Writer) (n int64, err error) {
+	if dst, ok := w.(*Conn); ok && dst.tcp != nil {
+		return dst.readFromTCP(c)
 	}
-	inner := &io.LimitedReader{R: r, N: limited.N}
-	defer func() { limited.N = inner.N }()
-	return c.tcp.ReadFrom(inner)
+	n, err = c.tcp.WriteTo(w)
+	return counted(&c.meter.in, n, err)
 }
 
 // WriteTo implements [io.WriterTo].
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	if c.tcp != nil {
-		if dst, ok := w.(*Conn); ok && dst.tcp != nil {
-			w = dst.tcp
-		}
-		return c.tcp.WriteTo(w)
+		return c.writeToTCP(w)
 	}
 	n, readErr, writeErr := stream.Of(c).CopyTo(w)
 	if writeErr != nil {
@@ -145,10 +177,11 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // peer's application reads them, so the process may exit right after. It fails if
 // that takes longer than [Config.CloseTimeout].
 func (c *Conn) Close() error {
+	c.cleanup.Stop()
+	defer c.meter.retire()
 	if c.tcp != nil {
 		return c.tcp.Close()
 	}
-	c.cleanup.Stop()
 	return c.wrap("close", stream.Of(c).Close())
 }
 

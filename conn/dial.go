@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/hostaddr"
 )
 
 // A Dialer holds the settings for making connections. The zero value works, and
@@ -23,6 +22,11 @@ type Dialer struct {
 	// Timeout bounds the whole dial, if it is not zero. Without one, a handshake
 	// on RDMA or shared memory still ends after 15 seconds.
 	Timeout time.Duration
+
+	// FallbackDelay is how long a "tcp" dial waits for an answer on RDMA before it
+	// tries TCP as well. The default is 300 ms. A host that was silent is then
+	// dialled by TCP alone for a minute.
+	FallbackDelay time.Duration
 
 	Config
 }
@@ -51,9 +55,10 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		ctx, cancel = context.WithTimeout(ctx, d.Timeout)
 		defer cancel()
 	}
-	a := &attempt{network: network, address: address, localAddr: d.LocalAddr}
+	a := &attempt{network: network, address: address, localAddr: d.LocalAddr, fallbackDelay: d.FallbackDelay}
 	c, err := a.run(ctx, &d.Config)
 	if err == nil {
+		a.report(ctx, c)
 		return c, nil
 	}
 	if _, shaped := err.(*net.OpError); shaped { //nolint:errorlint // only the outermost counts
@@ -81,6 +86,19 @@ type attempt struct {
 	local            netip.AddrPort
 	// tried is the first address that was dialled, for the error.
 	tried net.Addr
+
+	fallbackDelay time.Duration
+	fallbacks     []Fallback
+	triedTCP      bool
+}
+
+func (a *attempt) report(ctx context.Context, c *Conn) {
+	c.fallbacks = a.fallbacks
+	for _, f := range c.fallbacks {
+		record(func() { ledger.fallbacks[f.Reason]++ })
+		a.log.InfoContext(ctx, "sluice: transport passed over", "remote", c.remote, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
+	}
+	a.log.DebugContext(ctx, "sluice: connected", "local", c.local, "remote", c.remote, "transport", c.transport.String())
 }
 
 func (a *attempt) run(ctx context.Context, cfg *Config) (_ *Conn, err error) {
@@ -97,8 +115,8 @@ func (a *attempt) run(ctx context.Context, cfg *Config) (_ *Conn, err error) {
 	if a.address == "" {
 		return nil, &net.AddrError{Err: "missing address"}
 	}
-	if a.allowed == only(TCP) {
-		return a.dialTCP(ctx)
+	if a.fallbackDelay < 0 {
+		return nil, fmt.Errorf("invalid FallbackDelay %v: use a positive value, or zero for the default", a.fallbackDelay)
 	}
 	targets, err := a.targets(ctx)
 	if err != nil {
@@ -125,31 +143,6 @@ func (a *attempt) targets(ctx context.Context) (targets []netip.AddrPort, err er
 	return targets, nil
 }
 
-// choose tries the allowed transports, best first.
-func (a *attempt) choose(ctx context.Context, targets []netip.AddrPort) (c *Conn, err error) {
-	if a.allowed.has(SHM) {
-		if c, err = a.dialEach(ctx, SHM, targets); err == nil || ctx.Err() != nil {
-			return c, err
-		}
-	}
-	if a.allowed.has(TCP) {
-		return a.dialTCP(ctx)
-	}
-	if a.allowed.has(RDMA) {
-		return a.dialEach(ctx, RDMA, targets)
-	}
-	return nil, err
-}
-
-func (a *attempt) dialTCP(ctx context.Context) (*Conn, error) {
-	d := net.Dialer{LocalAddr: a.localAddr}
-	c, err := d.DialContext(ctx, a.tcpNetwork, a.address)
-	if err != nil {
-		return nil, err
-	}
-	return newTCPConn(a.network, c.(*net.TCPConn)), nil
-}
-
 // dialEach tries the targets in turn, and returns the first one's error.
 func (a *attempt) dialEach(ctx context.Context, t Transport, targets []netip.AddrPort) (_ *Conn, first error) {
 	for _, target := range targets {
@@ -174,14 +167,12 @@ func (a *attempt) dialOne(ctx context.Context, t Transport, target netip.AddrPor
 		return nil, err
 	case t == RDMA && target.Addr().IsLoopback():
 		return nil, errLoopback
-	case t == SHM && a.allowed != only(SHM) && !hostaddr.IsLocal(target.Addr()):
-		return nil, fmt.Errorf("%s is on another host", target.Addr())
 	}
 	link, err := cm.Dial(ctx, a.sourceFor(target), target, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return newStreamConn(a.network, t, link, a.stream), nil
+	return newStreamConn(a.network, t, link, a.settings), nil
 }
 
 // sourceFor returns the local address, which is not valid if any will do.

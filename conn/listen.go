@@ -24,8 +24,7 @@ type ListenConfig struct {
 // With the network "tcp" it holds the same port on every transport that the host
 // has, and fails with EADDRINUSE if that port is taken on any.
 //
-// Accept returns a [*Conn], and never the failure of a single connection. The
-// listener's address is a [*net.TCPAddr], and it has [net.TCPListener]'s SetDeadline.
+// A listener on a loopback address never uses RDMA. The result is a [*Listener].
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
@@ -47,7 +46,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	return nil, opErr
 }
 
-func (lc *ListenConfig) listen(ctx context.Context, network, address string) (_ *listener, addr netip.AddrPort, err error) {
+func (lc *ListenConfig) listen(ctx context.Context, network, address string) (_ *Listener, addr netip.AddrPort, err error) {
 	backlog := cmp.Or(lc.Backlog, 1024)
 	s, err := lc.settings(ctx, network)
 	if err = cmp.Or(err, inRange("Backlog", backlog, 1, 1<<20)); err != nil {
@@ -63,7 +62,7 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string) (_ 
 	for try := 1; ; try++ {
 		l := newListener(network, s, backlog)
 		if err = l.bind(ctx, addr); err == nil {
-			l.start()
+			l.start(ctx)
 			return l, addr, nil
 		}
 		_ = l.Close()
@@ -74,7 +73,7 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string) (_ 
 }
 
 // bind takes addr on every allowed transport that the host has.
-func (l *listener) bind(ctx context.Context, addr netip.AddrPort) (err error) {
+func (l *Listener) bind(ctx context.Context, addr netip.AddrPort) (err error) {
 	if l.allowed.has(TCP) {
 		where := addr.String()
 		if addr.Addr().IsUnspecified() { // let package net choose the families that the host has
@@ -89,19 +88,29 @@ func (l *listener) bind(ctx context.Context, addr netip.AddrPort) (err error) {
 		addr = addrPortOf(l.addr.(*net.TCPAddr))
 	}
 	for _, t := range [...]Transport{SHM, RDMA} {
-		if !l.allowed.has(t) || t == RDMA && l.allowed.has(TCP) {
+		if l.demanded != 0 && t != l.demanded || t == RDMA && addr.Addr().IsLoopback() && l.addr != nil {
+			continue
+		}
+		if !l.allowed.has(t) {
+			l.fallbacks = append(l.fallbacks, l.disabled(t))
 			continue
 		}
 		var bound *cm.Listener
 		if bound, err = l.bindOne(ctx, t, addr); err == nil {
 			l.others, addr = append(l.others, bound), bound.Addr()
 			l.working.Inc()
+			l.transports = append(l.transports, t)
 			if l.addr == nil {
 				l.addr = net.TCPAddrFromAddrPort(addr)
 			}
 		} else if errors.Is(err, syscall.EADDRINUSE) || ctx.Err() != nil {
 			return err
+		} else {
+			l.fallbacks = append(l.fallbacks, fallbackFor(t, err))
 		}
+	}
+	if l.tcp != nil {
+		l.transports = append(l.transports, TCP)
 	}
 	if l.addr == nil {
 		return err
@@ -109,7 +118,7 @@ func (l *listener) bind(ctx context.Context, addr netip.AddrPort) (err error) {
 	return nil
 }
 
-func (l *listener) bindOne(ctx context.Context, t Transport, addr netip.AddrPort) (*cm.Listener, error) {
+func (l *Listener) bindOne(ctx context.Context, t Transport, addr netip.AddrPort) (*cm.Listener, error) {
 	if t == RDMA && addr.Addr().IsLoopback() {
 		return nil, errLoopback
 	}

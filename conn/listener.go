@@ -1,9 +1,13 @@
 package conn
 
 import (
+	"context"
+	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,25 +15,31 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/cm"
 	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/hostaddr"
 )
 
-// A listener joins the listeners of several transports on one port.
-type listener struct {
+// A Listener holds one port on several transports. It implements [net.Listener],
+// and is safe for concurrent use.
+type Listener struct {
 	*settings
 	network string
 	addr    net.Addr
 	tcp     *net.TCPListener
 	others  []*cm.Listener
 	// working counts the others that have not failed.
-	working atomic.Int32
-	running sync.WaitGroup
+	working    atomic.Int32
+	transports []Transport
+	fallbacks  []Fallback
+	accepted   [RDMA + 1]atomic.Uint64
+	refused    atomic.Uint64
+	running    sync.WaitGroup
 
 	// mu guards the fields below, and changed tells of any change to them.
 	mu      sync.Mutex
 	changed sync.Cond
 	ready   fifo.Queue[accepted]
 	// room is what is left of the backlog, after handshakes and waiting connections.
-	room int
+	room, backlog int
 	// tcpQueued says that ready has a TCP connection. The others stay in the
 	// kernel's backlog meanwhile.
 	tcpQueued bool
@@ -45,30 +55,50 @@ type accepted struct {
 	err error // from the TCP listener
 }
 
-func newListener(network string, s *settings, backlog int) *listener {
-	l := &listener{settings: s, network: network, room: backlog}
+func newListener(network string, s *settings, backlog int) *Listener {
+	l := &Listener{settings: s, network: network, room: backlog, backlog: backlog}
 	l.changed.L = &l.mu
 	return l
 }
 
 // plain reports whether there is nothing to join.
-func (l *listener) plain() bool { return len(l.others) == 0 }
+func (l *Listener) plain() bool { return len(l.others) == 0 }
 
-func (l *listener) start() {
+func (l *Listener) start(ctx context.Context) {
+	for _, f := range l.fallbacks {
+		l.log.InfoContext(ctx, "sluice: not listening on a transport", "local", l.addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
+	}
+	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprint(l.transports))
 	if l.tcp != nil && !l.plain() {
 		l.running.Go(l.queueTCP)
 	}
 }
 
-func (l *listener) acceptTCP() accepted {
+func (l *Listener) acceptTCP() accepted {
 	tcp, err := l.tcp.AcceptTCP()
 	if err != nil {
 		return accepted{err: err}
 	}
-	return accepted{c: newTCPConn(l.network, tcp)}
+	c := newTCPConn(l.network, tcp)
+	if remote, ok := c.remote.(*net.TCPAddr); ok {
+		c.fallbacks = l.whyTCP(addrPortOf(remote).Addr())
+	}
+	return accepted{c: c}
 }
 
-func (l *listener) queueTCP() {
+// whyTCP is about the transport that would have suited the client best.
+func (l *Listener) whyTCP(client netip.Addr) []Fallback {
+	best := RDMA
+	if hostaddr.IsLocal(client) {
+		best = SHM
+	}
+	if i := slices.IndexFunc(l.fallbacks, func(f Fallback) bool { return f.Transport == best }); i >= 0 {
+		return l.fallbacks[i : i+1]
+	}
+	return []Fallback{{best, PeerChoice, "the client dialled TCP; have it use conn.Dial, whose Fallbacks then say more"}}
+}
+
+func (l *Listener) queueTCP() {
 	for open := true; open; {
 		a := l.acceptTCP()
 		l.mu.Lock()
@@ -83,13 +113,46 @@ func (l *listener) queueTCP() {
 	}
 }
 
-func (l *listener) Addr() net.Addr { return l.addr }
+// ListenerStats describes a listener at one moment.
+type ListenerStats struct {
+	// Transports are those that it listens on, and Fallbacks says why not on others.
+	Transports []Transport
+	Fallbacks  []Fallback
+	// Accepted counts the connections that Accept has returned.
+	Accepted map[Transport]uint64
+	// Waiting is the number of connections on RDMA and shared memory in the backlog,
+	// and Refused counts the requests there that came to nothing.
+	Waiting int
+	Refused uint64
+}
 
-func (l *listener) opError(op string, err error) error {
+// Stats returns the listener's transports and counters.
+func (l *Listener) Stats() ListenerStats {
+	s := ListenerStats{
+		Transports: slices.Clone(l.transports), Fallbacks: slices.Clone(l.fallbacks),
+		Accepted: map[Transport]uint64{}, Refused: l.refused.Load(),
+	}
+	for _, t := range l.transports {
+		s.Accepted[t] = l.accepted[t].Load()
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.closed {
+		s.Waiting = l.backlog - l.room
+	}
+	return s
+}
+
+// Addr returns a [*net.TCPAddr], which the caller must not change.
+func (l *Listener) Addr() net.Addr { return l.addr }
+
+func (l *Listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: l.network, Addr: l.addr, Err: err}
 }
 
-func (l *listener) Accept() (net.Conn, error) {
+// Accept returns the next connection, a [*Conn]. The failure of a single
+// connection is counted and logged, and never returned.
+func (l *Listener) Accept() (net.Conn, error) {
 	var a accepted
 	if l.plain() {
 		a = l.acceptTCP()
@@ -99,10 +162,12 @@ func (l *listener) Accept() (net.Conn, error) {
 	if a.err != nil {
 		return nil, a.err
 	}
+	l.accepted[a.c.transport].Inc()
+	l.log.Debug("sluice: accepted", "local", a.c.local, "remote", a.c.remote, "transport", a.c.transport.String())
 	return a.c, nil
 }
 
-func (l *listener) next() accepted {
+func (l *Listener) next() accepted {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for ; ; l.changed.Wait() {
@@ -127,15 +192,15 @@ func (l *listener) next() accepted {
 }
 
 // update changes the guarded fields.
-func (l *listener) update(f func()) {
+func (l *Listener) update(f func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	f()
 	l.changed.Broadcast()
 }
 
-// SetDeadline is as in net.TCPListener.
-func (l *listener) SetDeadline(t time.Time) (err error) {
+// SetDeadline is as in [net.TCPListener].
+func (l *Listener) SetDeadline(t time.Time) (err error) {
 	if l.plain() {
 		return l.tcp.SetDeadline(t)
 	}
@@ -153,7 +218,7 @@ func (l *listener) SetDeadline(t time.Time) (err error) {
 }
 
 // Close resets the connections that have not been accepted, as TCP does.
-func (l *listener) Close() error {
+func (l *Listener) Close() error {
 	var again bool
 	l.update(func() {
 		if again, l.closed = l.closed, true; l.timer != nil {
@@ -185,7 +250,7 @@ func (l *listener) Close() error {
 
 // An acceptor takes the connections of one transport.
 type acceptor struct {
-	l         *listener
+	l         *Listener
 	transport Transport
 }
 
@@ -200,17 +265,29 @@ func (a *acceptor) Admit() bool {
 }
 
 func (a *acceptor) Established(link *cm.Link) {
-	c := newStreamConn(a.l.network, a.transport, link, a.l.stream)
+	c := newStreamConn(a.l.network, a.transport, link, a.l.settings)
 	a.l.update(func() { a.l.ready.Push(accepted{c: c}) })
 }
 
-func (a *acceptor) Refused(_ netip.AddrPort, admitted bool, _ error) {
+func (a *acceptor) Refused(peer netip.AddrPort, admitted bool, err error) {
+	a.l.refused.Inc()
+	record(func() { ledger.refused++ })
+	a.warn("sluice: request refused", "remote", peer, "error", err)
 	if admitted {
 		a.l.update(func() { a.l.room++ })
 	}
 }
 
+// warn may be called on the goroutine that all connections share, which must
+// not wait for a log.
+func (a *acceptor) warn(message string, args ...any) {
+	if log := a.l.log; log.Enabled(context.Background(), slog.LevelWarn) {
+		go log.Warn(message, append(args, "transport", a.transport.String())...)
+	}
+}
+
 func (a *acceptor) Failed(err error) {
+	a.warn("sluice: a listener failed", "error", err)
 	if a.l.working.Dec() == 0 && a.l.tcp == nil {
 		a.l.update(func() { a.l.err = err })
 	}

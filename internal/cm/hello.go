@@ -114,5 +114,8 @@ func rejection(private []byte, cause error) error {
 	default:
 		why = fmt.Sprintf("the listener gave reason %d", h.refusal)
 	}
-	return fmt.Errorf("%w: %s", syscall.ECONNREFUSED, why)
+	return fmt.Errorf("%w %w: %s", syscall.ECONNREFUSED, ErrRefusedBySluice, why)
 }
+
+// ErrRefusedBySluice is matched by a refusal that has a listener's own reason.
+var ErrRefusedBySluice = errors.New("by Sluice")

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"syscall"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -21,13 +23,28 @@ func violation(what string) error {
 	return fmt.Errorf("the peer broke Sluice's protocol: %s", what)
 }
 
+var completionErrors [256]atomic.Uint64
+
+// CompletionErrors counts, by status, the failures that have ended a connection.
+func CompletionErrors() map[string]uint64 {
+	counts := map[string]uint64{}
+	for status := range completionErrors {
+		if n := completionErrors[status].Load(); n > 0 {
+			counts[verbs.Status(status).String()] = n
+		}
+	}
+	return counts
+}
+
 func (q *QP) failedCompletion(c *verbs.Completion, work string, op verbs.Op) {
 	// A flush is only the echo of a failure, which may be polled after it.
 	flushed := c.Status == verbs.Flushed
 	if q.lost != nil && (flushed || !q.onlyFlushed) {
 		return
 	}
-	q.onlyFlushed = flushed
+	if q.onlyFlushed = flushed; !flushed {
+		completionErrors[c.Status].Inc()
+	}
 	q.lost = fmt.Errorf("%s failed with status %q (%d, vendor code %#x), peer %s: %s",
 		work, c.Status, uint8(c.Status), c.Vendor, q.ep.RemoteAddr(), c.Status.LikelyCause(op))
 }

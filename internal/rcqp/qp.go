@@ -76,10 +76,18 @@ type Counters struct {
 	// CreditStalls counts the times that a frame had to wait for a credit.
 	CreditStalls uint64
 	BytesPulled  uint64
+	// RegisteredBytes is the pool's memory that the QP holds now.
+	RegisteredBytes int64
 }
 
 // Counters returns the counts so far.
-func (q *QP) Counters() Counters { return q.counters }
+func (q *QP) Counters() Counters {
+	c := q.counters
+	if q.err == nil {
+		c.RegisteredBytes = int64(len(q.reserved.Bytes()) + (q.rx.large.count+q.tx.large.count)*LargeSize)
+	}
+	return c
+}
 
 // Endpoint returns the endpoint, for its addresses and device. It needs no lock.
 func (q *QP) Endpoint() verbs.Endpoint { return q.ep }

@@ -22,8 +22,8 @@ type inbound struct {
 	consumed, arrived, limit uint64
 	window                   uint64
 	// backlog holds bytes that are older than those still in the receives.
-	backlog chunks
-	spilled uint64
+	backlog            chunks
+	spilled, discarded uint64
 	// discard says that nobody will read any more.
 	discard bool
 }
@@ -134,12 +134,14 @@ func (s *Stream) spill() {
 
 func (s *Stream) discardInput() {
 	s.in.discard = true
-	s.in.consumed += uint64(s.in.backlog.size)
+	dropped := s.in.backlog.size
 	s.in.backlog.reset()
 	for b := s.q.Peek(); len(b) > 0; b = s.q.Peek() {
-		s.in.consumed += uint64(len(b))
+		dropped += len(b)
 		s.q.Consume(len(b))
 	}
+	s.in.consumed += uint64(dropped)
+	s.in.discarded += uint64(dropped)
 }
 
 // CloseRead makes Read return io.EOF, and drops what arrives from now on.

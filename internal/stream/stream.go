@@ -119,7 +119,7 @@ type Counters struct {
 func (s *Stream) Counters() Counters {
 	s.q.Lock()
 	defer s.q.Unlock()
-	return Counters{s.q.Counters(), s.in.consumed, s.out.accepted, s.in.spilled, s.out.stagedBytes, s.out.stalls}
+	return Counters{s.q.Counters(), s.in.consumed - s.in.discarded, s.out.accepted, s.in.spilled, s.out.stagedBytes, s.out.stalls}
 }
 
 // user is the Stream as its QP sees it.

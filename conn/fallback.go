@@ -1,0 +1,68 @@
+package conn
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/cm"
+)
+
+// A Fallback says why a better transport was not used.
+type Fallback struct {
+	// Transport is the one that was passed over.
+	Transport Transport
+	Reason    Reason
+	// Detail gives the cause and the remedy. Its wording may change.
+	Detail string
+}
+
+func (f Fallback) String() string {
+	return fmt.Sprintf("no %v (%s): %s", f.Transport, f.Reason, f.Detail)
+}
+
+// A Reason is the kind of a [Fallback]. Later versions may add more.
+type Reason string
+
+const (
+	// Disabled means that Config.Transports or SLUICE_TRANSPORTS leaves the transport out.
+	Disabled Reason = "disabled"
+	// Unlisted means that the address is not in Config.RDMANets or SLUICE_RDMA_NETS.
+	Unlisted Reason = "unlisted"
+	// Unavailable means that this host cannot use the transport for that address:
+	// it lacks the libraries, a working device or a route.
+	Unavailable Reason = "unavailable"
+	// NoMemory means that this process has no registered memory left.
+	NoMemory Reason = "no-memory"
+	// OtherUser means that shared memory cannot join the two processes' users.
+	OtherUser Reason = "other-user"
+	// Refused means that the peer does not listen on the transport, or had no room.
+	Refused Reason = "refused"
+	// Silent means that the peer did not answer in time, now or a moment ago.
+	Silent Reason = "silent"
+	// PeerChoice means that the listener offered the transport, and the client dialled TCP.
+	PeerChoice Reason = "peer-choice"
+)
+
+func (s *settings) disabled(t Transport) Fallback {
+	return Fallback{t, Disabled, fmt.Sprintf("%s leaves it out; add %v there", s.limitedBy, t)}
+}
+
+// fallbackFor explains the failure of a dial or a listen on t.
+func fallbackFor(t Transport, err error) Fallback {
+	f := Fallback{t, Unavailable, err.Error()}
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		f.Reason = Refused
+		if !errors.Is(err, cm.ErrRefusedBySluice) {
+			f.Detail += fmt.Sprintf("; have the server use conn.Listen, with %v allowed", t)
+		}
+	case errors.Is(err, syscall.ETIMEDOUT):
+		f.Reason = Silent
+	case errors.Is(err, syscall.ENOMEM), t == RDMA && errors.Is(err, syscall.EPERM):
+		f.Reason = NoMemory
+	case t == SHM && errors.Is(err, syscall.EACCES):
+		f.Reason = OtherUser
+	}
+	return f
+}
