@@ -13,7 +13,6 @@ require (
 )
 
 require (
-	go.uber.org/atomic v1.12.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 	google.golang.org/grpc v1.85.0
 )

@@ -5,9 +5,8 @@ import (
 	"net"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/cm"
 	"github.com/sluice-rdma/sluice/internal/stream"

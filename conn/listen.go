@@ -98,7 +98,7 @@ func (l *Listener) bind(ctx context.Context, addr netip.AddrPort) (err error) {
 		var bound *cm.Listener
 		if bound, err = l.bindOne(ctx, t, addr); err == nil {
 			l.others, addr = append(l.others, bound), bound.Addr()
-			l.working.Inc()
+			l.working.Add(1)
 			l.transports = append(l.transports, t)
 			if l.addr == nil {
 				l.addr = net.TCPAddrFromAddrPort(addr)

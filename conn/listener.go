@@ -9,9 +9,8 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/cm"
 	"github.com/sluice-rdma/sluice/internal/fifo"
@@ -162,7 +161,7 @@ func (l *Listener) Accept() (net.Conn, error) {
 	if a.err != nil {
 		return nil, a.err
 	}
-	l.accepted[a.c.transport].Inc()
+	l.accepted[a.c.transport].Add(1)
 	l.log.Debug("sluice: accepted", "local", a.c.local, "remote", a.c.remote, "transport", a.c.transport.String())
 	return a.c, nil
 }
@@ -270,7 +269,7 @@ func (a *acceptor) Established(link *cm.Link) {
 }
 
 func (a *acceptor) Refused(peer netip.AddrPort, admitted bool, err error) {
-	a.l.refused.Inc()
+	a.l.refused.Add(1)
 	record(func() { ledger.refused++ })
 	a.warn("sluice: request refused", "remote", peer, "error", err)
 	if admitted {
@@ -288,7 +287,7 @@ func (a *acceptor) warn(message string, args ...any) {
 
 func (a *acceptor) Failed(err error) {
 	a.warn("sluice: a listener failed", "error", err)
-	if a.l.working.Dec() == 0 && a.l.tcp == nil {
+	if a.l.working.Add(-1) == 0 && a.l.tcp == nil {
 		a.l.update(func() { a.l.err = err })
 	}
 }

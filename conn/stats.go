@@ -3,8 +3,7 @@ package conn
 import (
 	"maps"
 	"sync"
-
-	"go.uber.org/atomic"
+	"sync/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/rcqp"
 	"github.com/sluice-rdma/sluice/internal/stream"

@@ -6,7 +6,6 @@ require github.com/sluice-rdma/sluice v0.0.0
 
 require (
 	github.com/klauspost/compress v1.20.5 // indirect
-	go.uber.org/atomic v1.12.0 // indirect
 	golang.org/x/sys v0.50.0 // indirect
 )
 

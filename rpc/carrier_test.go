@@ -11,11 +11,10 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/rpc"
@@ -148,7 +147,7 @@ func TestWritesAreBatched(t *testing.T) {
 	c := pipe().serve(t, nil)
 	client := c.client(t, &rpc.ClientConfig{Dial: tapped(c.on, func(b []byte) []byte {
 		<-proceed
-		writes.Inc()
+		writes.Add(1)
 		return b
 	}, nil)})
 	var calls []<-chan error
@@ -179,7 +178,7 @@ func TestSmallCallPassesAStreamedBody(t *testing.T) {
 		for kind := range frames(b) {
 			if kind == callFrame {
 				ahead.Store(chunks.Load())
-			} else if kind == dataFrame && chunks.Inc() == 1 {
+			} else if kind == dataFrame && chunks.Add(1) == 1 {
 				close(streaming)
 				<-proceed
 			}

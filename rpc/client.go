@@ -7,9 +7,8 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
 )
@@ -262,7 +261,7 @@ func (c *Client) run(ctx context.Context, call *call) error {
 }
 
 func (c *Client) invoke(ctx context.Context, call *call) error {
-	c.stats.calls.Inc()
+	c.stats.calls.Add(1)
 	// A session can end between being chosen and taking the call.
 	const tries = 3
 	for try := 1; ; try++ {

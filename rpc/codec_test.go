@@ -3,9 +3,8 @@ package rpc_test
 import (
 	"bytes"
 	"fmt"
+	"sync/atomic"
 	"testing"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/rpc"

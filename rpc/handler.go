@@ -6,9 +6,8 @@ import (
 	"fmt"
 	"log"
 	"runtime/debug"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 // A method runs on the read loop after quickStreak calls in a row that took under
@@ -29,7 +28,7 @@ func (h *handler) took(d time.Duration) {
 	if streak := h.streak.Load(); d >= quickTime && streak != 0 {
 		h.streak.Store(0)
 	} else if d < quickTime && streak < quickStreak {
-		h.streak.Inc()
+		h.streak.Add(1)
 	}
 }
 

@@ -5,11 +5,10 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/rpc"
@@ -39,7 +38,7 @@ func TestRedialsAreSharedAndBackOff(t *testing.T) {
 	var dials atomic.Int32
 	errDown := errors.New("down")
 	c := s.client(t, &rpc.ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-		if dials.Inc() > 1 {
+		if dials.Add(1) > 1 {
 			return nil, errDown
 		}
 		return fabric.dial(ctx, network, address)
@@ -164,7 +163,7 @@ func TestStoppingUnderLoad(t *testing.T) {
 				busy := make(chan struct{})
 				signal := sync.OnceFunc(func() { close(busy) })
 				s.HandleFunc("count", func(_ context.Context, req []byte) ([]byte, error) {
-					if runs[req[0]].Inc() > int32(3+10*round) {
+					if runs[req[0]].Add(1) > int32(3+10*round) {
 						signal()
 					}
 					return req, nil

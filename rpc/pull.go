@@ -101,7 +101,7 @@ func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst se
 			flags = flagMayRead
 			defer s.direct.drop(target)
 		} else {
-			s.stats.fallbacks.Inc()
+			s.stats.fallbacks.Add(1)
 		}
 	}
 	s.mu.Lock()
@@ -151,7 +151,7 @@ func (s *session) readOffer(o offered, target hold) *Error {
 		return s.err
 	}
 	s.stats.receivedByRead.Add(uint64(o.size))
-	s.progress.Inc()
+	s.progress.Add(1)
 	s.out.send(kindRelease, flagRead, o.id)
 	if s.codec.checksum && s.codec.sum(o.dst) != o.sum {
 		return errChecksum
@@ -217,7 +217,7 @@ func (s *session) dataArrived(f frame) error {
 		return err
 	}
 	s.stats.receivedByStream.Add(uint64(c.size))
-	s.progress.Inc()
+	s.progress.Add(1)
 	p.damaged = p.damaged || !intact
 	p.advance(c.size)
 	return nil

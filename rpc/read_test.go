@@ -13,10 +13,9 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -326,7 +325,7 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 						t.Errorf("round %d: intact is %v, and the error %v", round, intact, err)
 						return
 					} else if err != nil {
-						cancelled.Inc()
+						cancelled.Add(1)
 					}
 					// A round trip gives a late write the time to land.
 					if _, err := c.Call(ctx, "echo", nil); err != nil || !rawHolds(500, request, reply) {

@@ -8,9 +8,8 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 // A Server serves calls on any number of listeners. It is safe for concurrent use.

@@ -7,9 +7,8 @@ import (
 	"net"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 // drainGrace is how long a drained connection waits for its client to close it.
@@ -131,7 +130,7 @@ func (s *serverSession) runInline(c *serverCall) (kept bool) {
 	if s.onLoop.Load() != c.handler {
 		s.onLoop.Store(c.handler)
 	}
-	number := s.inlined.Inc()
+	number := s.inlined.Add(1)
 	s.inline.Store(number)
 	if !s.watching.Load() && !s.watching.Swap(true) {
 		watchClock.Next(s)
@@ -210,7 +209,7 @@ func (s *serverSession) open(c *serverCall) error {
 	s.calls[c.id] = c
 	s.cost += c.cost
 	s.running.Add(1)
-	s.stats.calls.Inc()
+	s.stats.calls.Add(1)
 	return nil
 }
 

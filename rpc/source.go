@@ -3,9 +3,8 @@ package rpc
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -85,7 +84,7 @@ func (s *session) pullArrived(f frame) error {
 		return nil
 	case req.offset > src.size-int64(req.size):
 		return violation("it pulled beyond the end of a body")
-	case src.pulls.Inc() > maxPulls:
+	case src.pulls.Add(1) > maxPulls:
 		return violation("it has more than %d pulls open for one body", maxPulls)
 	}
 	go s.servePull(src, req, f.flags&flagMayRead != 0 && s.direct != nil)
@@ -99,7 +98,7 @@ func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
 		// The peer may open another pull as soon as it has the last part.
 		done := func(n int) {
 			if parts.skip(n); len(parts) == 0 {
-				src.pulls.Dec()
+				src.pulls.Add(-1)
 			}
 		}
 		// A part at either end may be small only because the pull cut it.
@@ -111,7 +110,7 @@ func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
 				continue
 			}
 			mayRead = false
-			src.use(func() { s.stats.fallbacks.Inc() })
+			src.use(func() { s.stats.fallbacks.Add(1) })
 		}
 		n := chunkSize
 		if mayRead {
@@ -149,7 +148,7 @@ func (s *session) streamChunk(src *source, tag uint64, parts segments, done func
 		done(c.size)
 		s.countSent(c)
 		s.out.send(kindData, c.flags(), tag, head[:], c.bytes)
-		s.progress.Inc()
+		s.progress.Add(1)
 		inlineBody{joined, packed}.recycle()
 	})
 }
@@ -266,7 +265,7 @@ func (s *session) releaseArrived(f frame) error {
 	if f.flags&flagRead != 0 {
 		s.stats.sentByRead.Add(uint64(len(e.bytes)))
 	}
-	s.progress.Inc()
+	s.progress.Add(1)
 	go e.end() // which makes system calls
 	return nil
 }

@@ -1,6 +1,6 @@
 package rpc
 
-import "go.uber.org/atomic"
+import "sync/atomic"
 
 // Stats counts the work of a client or a server since it was made.
 type Stats struct {
@@ -25,15 +25,16 @@ type counters struct {
 	sentByRead, sentByStream         atomic.Uint64
 	receivedByRead, receivedByStream atomic.Uint64
 	saved, fallbacks                 atomic.Uint64
-	readOff                          atomic.String
+	readOff                          atomic.Value // a string
 }
 
 func (c *counters) snapshot() Stats {
+	readOff, _ := c.readOff.Load().(string)
 	return Stats{
 		Calls:      c.calls.Load(),
 		SentByRead: c.sentByRead.Load(), SentByStream: c.sentByStream.Load(),
 		ReceivedByRead: c.receivedByRead.Load(), ReceivedByStream: c.receivedByStream.Load(),
 		SavedByCompression: c.saved.Load(),
-		ReadOff:            c.readOff.Load(), ReadFallbacks: c.fallbacks.Load(),
+		ReadOff:            readOff, ReadFallbacks: c.fallbacks.Load(),
 	}
 }

@@ -2,8 +2,7 @@ package rpc
 
 import (
 	"sync"
-
-	"go.uber.org/atomic"
+	"sync/atomic"
 )
 
 // Bodies wait while more than bulkBacklog is unwritten, and calls and replies
@@ -129,7 +128,7 @@ func (w *writer) drain() {
 			return
 		}
 		_, err := w.s.conn.Write(*buf)
-		w.writes.Inc()
+		w.writes.Add(1)
 		putWriteBuffer(buf)
 		if err != nil {
 			w.s.writeFailed(err)

@@ -2,9 +2,8 @@ package faulty
 
 import (
 	"fmt"
+	"sync/atomic"
 	"syscall"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )

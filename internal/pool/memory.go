@@ -5,8 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
-
-	"go.uber.org/atomic"
+	"sync/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -71,12 +70,12 @@ func Use(b []byte) *Memory {
 	if !found || !(&verbs.Region{Mem: index[i].mem}).Contains(b) {
 		return nil
 	}
-	index[i].users.Inc()
+	index[i].users.Add(1)
 	return index[i]
 }
 
 // Done ends a Use.
-func (m *Memory) Done() { m.users.Dec() }
+func (m *Memory) Done() { m.users.Add(-1) }
 
 // RegionOn returns the registration with dev, and makes it if the budget allows.
 // The caller is a user of m.

@@ -7,10 +7,9 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -36,7 +35,7 @@ func (c *card) Register(mem []byte, access verbs.Access) (*verbs.Region, error) 
 		return nil, syscall.ENOMEM
 	}
 	c.pinned.Add(int64(len(mem)))
-	c.registrations.Inc()
+	c.registrations.Add(1)
 	return &verbs.Region{Mem: mem, Access: access}, nil
 }
 
@@ -44,7 +43,7 @@ func (c *card) Deregister(r *verbs.Region) error {
 	if c.stuck.Load() {
 		return syscall.EBUSY
 	}
-	c.pinned.Sub(int64(len(r.Mem)))
+	c.pinned.Add(-int64(len(r.Mem)))
 	return nil
 }
 

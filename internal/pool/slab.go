@@ -2,8 +2,7 @@ package pool
 
 import (
 	"fmt"
-
-	"go.uber.org/atomic"
+	"sync/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )

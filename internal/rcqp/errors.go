@@ -2,9 +2,8 @@ package rcqp
 
 import (
 	"fmt"
+	"sync/atomic"
 	"syscall"
-
-	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -43,7 +42,7 @@ func (q *QP) failedCompletion(c *verbs.Completion, work string, op verbs.Op) {
 		return
 	}
 	if q.onlyFlushed = flushed; !flushed {
-		completionErrors[c.Status].Inc()
+		completionErrors[c.Status].Add(1)
 	}
 	q.lost = fmt.Errorf("%s failed with status %q (%d, vendor code %#x), peer %s: %s",
 		work, c.Status, uint8(c.Status), c.Vendor, q.ep.RemoteAddr(), c.Status.LikelyCause(op))

@@ -3,9 +3,8 @@ package rcqp
 import (
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 const (
@@ -65,8 +64,8 @@ func (q *QP) spin(w *Waiter) {
 	if sweeping.Load() {
 		limit--
 	}
-	defer spinners.Dec()
-	if spinners.Inc() > limit {
+	defer spinners.Add(-1)
+	if spinners.Add(1) > limit {
 		return
 	}
 	watch.spinning = true

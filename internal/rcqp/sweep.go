@@ -3,9 +3,8 @@ package rcqp
 import (
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 // The sweeper is one goroutine that polls many busy QPs in turn while their

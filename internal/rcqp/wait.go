@@ -56,8 +56,8 @@ func (q *QP) Lock() {
 }
 
 func (q *QP) knock() {
-	q.knocks.Inc()
-	defer q.knocks.Dec()
+	q.knocks.Add(1)
+	defer q.knocks.Add(-1)
 	// A spinner lets go within a poll, which is much less than a sleep would cost.
 	for range lockTries {
 		if q.mu.TryLock() {

@@ -45,7 +45,7 @@ func (q *qp) CloseWindow(w *verbs.Window) error {
 		return fmt.Errorf("closing a window twice: %w", syscall.EINVAL)
 	}
 	if bound.region != nil {
-		bound.region.Handle.(*registration).windows.Dec()
+		bound.region.Handle.(*registration).windows.Add(-1)
 	}
 	delete(q.windows, w.Key)
 	return nil
@@ -57,7 +57,7 @@ func (q *qp) bind(wr *verbs.SendWR) verbs.Status {
 		return verbs.BindError
 	}
 	w.mem, w.region = wr.Buf, wr.Region
-	wr.Region.Handle.(*registration).windows.Inc()
+	wr.Region.Handle.(*registration).windows.Add(1)
 	return verbs.Success
 }
 

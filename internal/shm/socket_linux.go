@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
-	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
 )
 

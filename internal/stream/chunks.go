@@ -2,8 +2,7 @@ package stream
 
 import (
 	"sync"
-
-	"go.uber.org/atomic"
+	"sync/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
 )
@@ -48,7 +47,7 @@ func (c *chunks) skip(n int) {
 	c.start, c.size = c.start+n, c.size-n
 	if c.start == chunkSize || c.size == 0 {
 		chunkPool.Put(c.queue.Pop())
-		unread.Sub(chunkSize)
+		unread.Add(-chunkSize)
 		c.start = 0
 	}
 }
