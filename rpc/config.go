@@ -40,7 +40,8 @@ type Config struct {
 	// StallTimeout is how long a peer may hold up a large body, by not sending it,
 	// not pulling it or not releasing it, before it loses the connection. It also
 	// bounds the handshake, and how long a client may leave a backlog of replies
-	// unread. The default is 30 seconds.
+	// unread. Sending and pulling are judged by whether any body moves on the
+	// connection, which can take twice as long to notice. The default is 30 seconds.
 	StallTimeout time.Duration
 
 	// ReadThreshold is the size above which a body that this end receives is

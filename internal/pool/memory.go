@@ -126,8 +126,8 @@ func (m *Memory) deregister() error {
 }
 
 // evict undoes registrations that are only kept for next time, until n more
-// bytes can be pinned.
-func (p *Pool) evict(n int) {
+// bytes can be pinned. It reports whether it got that far.
+func (p *Pool) evict(n int, essential bool) bool {
 	indexMu.RLock()
 	all := slices.Clone(index)
 	indexMu.RUnlock()
@@ -136,10 +136,11 @@ func (p *Pool) evict(n int) {
 			continue
 		}
 		evicted := len(m.regions) > 0 && m.users.Load() == 0 && m.deregister() == nil
-		if m.mu.Unlock(); evicted && p.hasRoomToPin(n) {
-			return
+		if m.mu.Unlock(); evicted && p.hasRoomToPin(n, essential) {
+			return true
 		}
 	}
+	return false
 }
 
 // Quarantine keeps the memory around b from ever being given to anybody else,

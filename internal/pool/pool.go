@@ -79,7 +79,11 @@ type class struct {
 // so it is for what a connection cannot do without. size is a multiple of
 // Alignment. With a nil dev, the buffer is registered when a device first needs it.
 func (p *Pool) Reserve(dev verbs.Device, size int) (Buffer, error) {
-	return p.get(classKey{dev, size}, true)
+	b, err := p.get(classKey{dev, size}, true)
+	if errors.Is(err, ErrExhausted) && p.ledgerOf(dev) == &p.pinned && p.evict(size, true) {
+		return p.get(classKey{dev, size}, true)
+	}
+	return b, err
 }
 
 // Borrow is like Reserve, for a buffer that only adds speed. It leaves part of
@@ -287,7 +291,7 @@ func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Re
 	ok := cost == 0 || p.charge(&p.pinned, cost, false)
 	if !ok && int64(cost) <= p.pinned.borrowable() {
 		p.mu.Unlock()
-		p.evict(cost)
+		p.evict(cost, false)
 		p.mu.Lock()
 		ok = p.charge(&p.pinned, cost, false)
 	}
@@ -306,10 +310,10 @@ func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Re
 	return r, nil
 }
 
-func (p *Pool) hasRoomToPin(n int) bool {
+func (p *Pool) hasRoomToPin(n int, essential bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.pinned.admits(n, false)
+	return p.pinned.admits(n, essential)
 }
 
 // Unpin undoes Pin. If it fails, the memory still counts against the budget.

@@ -221,3 +221,19 @@ func TestPinCountsWholePages(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestIdleRegistrationGivesWayToAConnection(t *testing.T) {
+	page := os.Getpagesize()
+	p, dev := testenv.NewPool(t, int64(4*page)), new(card)
+	b := reserve(t, p, nil, 2*page, 1)[0]
+	defer b.Release()
+	m := pool.Use(b.Bytes())
+	if _, err := m.RegionOn(dev); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := p.Reserve(dev, 3*page); !errors.Is(err, pool.ErrExhausted) {
+		t.Errorf("with the registration in use, Reserve gave %v", err)
+	}
+	m.Done()
+	reserve(t, p, dev, 3*page, 1)[0].Release()
+}
