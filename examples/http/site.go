@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"log"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+)
+
+// A site is where the servers listen and how the clients reach them. This file
+// holds all that net/http needs to know of Sluice.
+type site struct{ network, host string }
+
+// serve starts a server on a free port, with TLS if config is not nil.
+func (s site) serve(handler http.Handler, config *tls.Config) (addr string, stop func(), err error) {
+	l, err := conn.Listen(s.network, net.JoinHostPort(s.host, "0"))
+	if err != nil {
+		return "", nil, err
+	}
+	server := &http.Server{
+		Handler:           handler,
+		TLSConfig:         config,
+		ReadHeaderTimeout: time.Minute,
+		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, c)
+		},
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		var err error
+		if config != nil {
+			err = server.ServeTLS(l, "", "")
+		} else {
+			err = server.Serve(l)
+		}
+		if !errors.Is(err, http.ErrServerClosed) {
+			log.Print("http: ", err)
+		}
+	}()
+	return l.Addr().String(), func() { server.Close(); <-done }, nil
+}
+
+func (s site) transport(config *tls.Config) *http.Transport {
+	return &http.Transport{
+		// To let Sluice always choose, this can be just conn.DialContext.
+		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) {
+			return conn.DialContext(ctx, s.network, addr)
+		},
+		TLSClientConfig: config,
+		// Any custom dialer turns HTTP/2 off without this.
+		ForceAttemptHTTP2: true,
+	}
+}
+
+type connKey struct{}
+
+// transportOf tells a handler what carried its request.
+func transportOf(r *http.Request) conn.Transport {
+	c := r.Context().Value(connKey{})
+	if secured, ok := c.(*tls.Conn); ok {
+		c = secured.NetConn()
+	}
+	return c.(*conn.Conn).Transport()
+}
