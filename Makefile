@@ -1,4 +1,4 @@
-MODULES := . bench examples
+MODULES := . bench examples prometheus
 PACKAGES := $(MODULES:%=./%/...)
 PACKAGES := $(PACKAGES:././%=./%)
 

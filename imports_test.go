@@ -56,7 +56,7 @@ func checkImport(file, imported string) error {
 	target, ours := strings.CutPrefix(imported, module+"/")
 	switch {
 	case !ours:
-	case under(pkg, "bench", "examples"):
+	case under(pkg, "bench", "examples", "prometheus"):
 		if under(target, "internal") {
 			return fmt.Errorf("%s imports %s, but may use public packages only", file, target)
 		}
@@ -129,6 +129,8 @@ func TestImportRules(t *testing.T) {
 		{"internal/shm/a.go", "C", false},
 		{"examples/quickstart/a.go", module + "/conn", true},
 		{"bench/a_test.go", module + "/internal/verbs", false},
+		{"prometheus/a.go", module + "/conn", true},
+		{"prometheus/a.go", module + "/internal/pool", false},
 	} {
 		if err := checkImport(c.file, c.imported); (err == nil) != c.allowed {
 			t.Errorf("%s importing %s: got %v, want allowed = %v", c.file, c.imported, err, c.allowed)
