@@ -14,6 +14,7 @@ type Endpoint struct {
 	verbs.Endpoint
 	provider *Provider
 	cqDepth  int
+	handler  atomic.Pointer[verbs.Handler]
 
 	silent, readsFail, disconnected atomic.Bool
 }
@@ -25,6 +26,13 @@ func (e *Endpoint) Silence() { e.silent.Store(true) }
 
 // FailReads ends the next READ with RetryExceeded, and flushes the sends after it.
 func (e *Endpoint) FailReads() { e.readsFail.Store(true) }
+
+// Inject delivers an event that the device did not raise, if there is a QP.
+func (e *Endpoint) Inject(ev verbs.Event) {
+	if h := e.handler.Load(); h != nil {
+		(*h).Event(ev)
+	}
+}
 
 // Device implements verbs.Endpoint.
 func (e *Endpoint) Device() verbs.Device { return device{e.Endpoint.Device(), &e.provider.profile} }
@@ -54,7 +62,8 @@ func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	if err != nil {
 		return nil, verbs.Caps{}, err
 	}
-	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted)}
+	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted), jitter: newJitter(profile.JitterSeed)}
+	e.handler.Store(&h)
 	return q, q.caps, nil
 }
 

@@ -23,6 +23,10 @@ type Profile struct {
 	ReadDepthLimit int
 	// CopiesViews puts each message in the posted buffer, as a DMA engine does.
 	CopiesViews bool
+	// JitterSeed, if not zero, seeds timing that the verbs allow and that quiet
+	// machines rarely show: short polls, send completions held behind receives, and
+	// a pause between the last poll and arming.
+	JitterSeed uint64
 
 	// EditLimits changes what the device says of itself, and nothing that it does.
 	EditLimits func(*verbs.Limits)

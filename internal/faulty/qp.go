@@ -22,6 +22,7 @@ type qp struct {
 	// withheld holds the completions of sends that the wrapped QP never got.
 	withheld fifo.Queue[verbs.Completion]
 	failed   bool
+	jitter   *jitter // nil without a JitterSeed
 }
 
 // recvNumber is the number of every receive, since they complete in order.
@@ -83,7 +84,11 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	if q.endpoint.silent.Load() && !q.endpoint.disconnected.Load() {
 		return 0, false, nil
 	}
-	n, busy, err = q.QP.Poll(out)
+	if q.jitter != nil {
+		n, busy, err = q.jitter.poll(q.QP, out)
+	} else {
+		n, busy, err = q.QP.Poll(out)
+	}
 	for ; n < len(out) && q.withheld.Len() > 0; n++ {
 		out[n] = q.withheld.Pop()
 	}
@@ -97,6 +102,13 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 		}
 	}
 	return len(kept), busy || n > 0, err
+}
+
+func (q *qp) Arm() error {
+	if q.jitter != nil {
+		q.jitter.pause()
+	}
+	return q.QP.Arm()
 }
 
 func (q *qp) endRecv(c verbs.Completion) verbs.Completion {

@@ -1,0 +1,52 @@
+package faulty
+
+import (
+	"math/rand/v2"
+	"runtime"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A jitter belongs to one QP, whose caller serialises it.
+type jitter struct {
+	random *rand.Rand
+	held   fifo.Queue[verbs.Completion]
+}
+
+func newJitter(seed uint64) *jitter {
+	if seed == 0 {
+		return nil
+	}
+	return &jitter{random: rand.New(rand.NewPCG(seed, 0))}
+}
+
+// poll never reports an empty CQ while it holds a completion.
+func (j *jitter) poll(qp verbs.QP, out []verbs.Completion) (n int, busy bool, err error) {
+	out = out[:1+j.random.IntN(len(out))]
+	polled, busy, err := qp.Poll(out)
+	for _, c := range out[:polled] {
+		if c.ID == recvNumber {
+			out[n] = c
+			n++
+		} else {
+			j.held.Push(c)
+		}
+	}
+	if n == 0 || j.random.IntN(8) == 0 {
+		for ; n < len(out) && j.held.Len() > 0; n++ {
+			out[n] = j.held.Pop()
+		}
+	}
+	return n, busy, err
+}
+
+// pause gives a completion time to arrive just before the CQ is armed.
+func (j *jitter) pause() {
+	if j.random.IntN(4) == 0 {
+		for start := time.Now(); time.Since(start) < 200*time.Microsecond; {
+			runtime.Gosched()
+		}
+	}
+}

@@ -1,0 +1,239 @@
+package stream_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// A seed fixes a schedule's settings, operations and fault. The timing between
+// goroutines is the machine's, so a replay may need -count.
+var (
+	firstSeed = flag.Uint64("seed", 1, "the first seed of TestSchedules")
+	seeds     = flag.Uint64("seeds", 0, "how many seeds TestSchedules runs; zero means a few")
+)
+
+// content is what every stream carries, from its start.
+var content = sync.OnceValue(func() []byte {
+	b := make([]byte, 3<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+})
+
+func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
+
+// An end is one side of a schedule, and what happened to it.
+type end struct {
+	*conn.Conn
+	device *faulty.Provider
+	// toWrite is how much it tries to write.
+	toWrite, written, read int
+	writeErr, readErr      error
+}
+
+func newEnd(t *testing.T, r *rand.Rand) (*end, context.Context, conn.Config) {
+	e := &end{toWrite: r.IntN(pick(r, 100, 20<<10, 300<<10, len(content())))}
+	e.device = faulty.Wrap(testenv.Current().Provider(t), faulty.Profile{
+		InlineLimit: pick(r, 0, 0, faulty.NoInline, 48, 96), CQDepthLimit: pick(r, 0, 0, 4, 9),
+		CopiesViews: r.IntN(2) == 0, JitterSeed: pick(r, 0, r.Uint64()),
+	})
+	// Pings are off, because they would hide a lost wake-up.
+	cfg := conn.Config{
+		LivenessTimeout: -1, CloseTimeout: testenv.Patience,
+		RecvDepth: pick(r, 0, 3, 4, 64), SendDepth: pick(r, 0, 1, 2, 64), WindowSize: pick(r, 0, 0, 4<<10, 100<<10),
+	}
+	if testenv.InVM() {
+		e.toWrite /= 16
+	}
+	pool := testenv.NewPool(t, pick[int64](r, 0, 0, 200<<10, 512<<10))
+	return e, backend.With(t.Context(), backend.Override{RDMA: e.device, SHM: e.device, Pool: pool}), cfg
+}
+
+func dawdle(r *rand.Rand) {
+	if r.IntN(200) == 0 {
+		time.Sleep(time.Duration(r.IntN(6000)) * time.Microsecond) // long enough for a tick
+	}
+}
+
+// hurry sometimes makes the next call time out, or nearly.
+func hurry(r *rand.Rand, set func(time.Time) error) {
+	var deadline time.Time
+	if r.IntN(20) == 0 {
+		deadline = time.Now().Add(time.Duration(r.IntN(300)-50) * time.Microsecond)
+	}
+	_ = set(deadline) // after Close, the call itself fails too
+}
+
+func (e *end) writeAll(r *rand.Rand) {
+	for largest := pick(r, 64, 3000, 200<<10); e.written < e.toWrite; dawdle(r) {
+		hurry(r, e.SetWriteDeadline)
+		p := content()[e.written:min(e.toWrite, e.written+r.IntN(max(largest, e.toWrite/500)))]
+		var n int64
+		if cut := r.IntN(len(p) + 1); r.IntN(4) == 0 {
+			n, e.writeErr = e.WriteBuffers([][]byte{p[:cut/2], p[cut/2 : cut], p[cut:]})
+		} else {
+			written, err := e.Write(p)
+			n, e.writeErr = int64(written), err
+		}
+		if e.written += int(n); e.writeErr != nil && !errors.Is(e.writeErr, os.ErrDeadlineExceeded) {
+			return
+		}
+	}
+	e.writeErr = e.CloseWrite()
+}
+
+var errWrongBytes = errors.New("the bytes read are not those that were written")
+
+func (e *end) readAll(r *rand.Rand) {
+	buf := make([]byte, pick(r, 2000, 32<<10, 256<<10))
+	for e.readErr == nil || errors.Is(e.readErr, os.ErrDeadlineExceeded) {
+		dawdle(r)
+		hurry(r, e.SetReadDeadline)
+		var n int
+		n, e.readErr = e.Read(buf[:1+r.IntN(len(buf))])
+		if !bytes.HasPrefix(content()[e.read:], buf[:n]) {
+			e.readErr = errWrongBytes
+		}
+		e.read += n
+	}
+}
+
+// A fault strikes one end at some moment.
+type fault struct {
+	name    string
+	orderly bool
+	strike  func(*end, *rand.Rand)
+}
+
+var faults = []fault{
+	{"none", true, nil},
+	{"none", true, nil},
+	{"two Closes", true, func(e *end, _ *rand.Rand) {
+		var wg sync.WaitGroup
+		for range 2 {
+			wg.Go(func() { _ = e.Close() })
+		}
+		wg.Wait()
+	}},
+	{"reset", false, func(e *end, _ *rand.Rand) {
+		_ = e.SetLinger(0)
+		_ = e.Close()
+	}},
+	{"events", false, func(e *end, r *rand.Rand) {
+		kinds := []verbs.EventKind{verbs.Disconnected, verbs.Unreachable, verbs.Rejected, verbs.Fatal, verbs.Established}
+		for _, i := range r.Perm(len(kinds)) {
+			e.device.Endpoints()[0].Inject(verbs.Event{Kind: kinds[i], Err: fmt.Errorf("event %d", i)})
+		}
+	}},
+}
+
+func TestSchedules(t *testing.T) {
+	count := *seeds
+	if count == 0 {
+		if count = 150; testenv.InVM() {
+			count = 15
+		}
+	}
+	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
+		if !t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { runSchedule(t, seed) }) {
+			t.Fatalf("replay with: go test ./internal/stream -run Schedules -seed %d -seeds 1 -count 100", seed)
+		}
+	}
+}
+
+func runSchedule(t *testing.T, seed uint64) {
+	r := rand.New(rand.NewPCG(seed, 0))
+	fork := func() *rand.Rand { return rand.New(rand.NewPCG(r.Uint64(), 0)) }
+	a, b := connectEnds(t, r)
+	f, victim, delay := pick(r, faults...), pick(r, a, b), time.Duration(r.IntN(3000))*time.Microsecond
+
+	var wg sync.WaitGroup
+	for _, e := range []*end{a, b} {
+		writing, reading := fork(), fork()
+		wg.Go(func() { e.writeAll(writing) })
+		wg.Go(func() { e.readAll(reading) })
+	}
+	if f.strike != nil {
+		time.Sleep(delay)
+		f.strike(victim, r)
+	}
+	done := make(chan struct{})
+	go func() {
+		wg.Wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+	case <-time.After(testenv.Patience):
+		t.Fatalf("fault %s: a call hangs, with %+v and %+v", f.name, a.Stats(), b.Stats())
+	}
+	for _, pair := range [][2]*end{{a, b}, {b, a}} {
+		if err := judge(pair[0], pair[1], f, victim); err != nil {
+			t.Errorf("fault %s: %v", f.name, err)
+		}
+	}
+}
+
+func connectEnds(t *testing.T, r *rand.Rand) (a, b *end) {
+	fabric := testenv.Current()
+	a, dialCtx, dialConfig := newEnd(t, r)
+	b, listenCtx, listenConfig := newEnd(t, r)
+	l, err := (&conn.ListenConfig{Config: listenConfig}).Listen(listenCtx, fabric.Network, fabric.AnyPort())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	keep := func(c net.Conn, err error) *conn.Conn {
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = c.Close() })
+		return c.(*conn.Conn)
+	}
+	a.Conn = keep((&conn.Dialer{Config: dialConfig}).DialContext(dialCtx, fabric.Network, l.Addr().String()))
+	b.Conn = keep(l.Accept())
+	return a, b
+}
+
+// judge holds one direction against the model.
+func judge(from, to *end, f fault, victim *end) error {
+	if err := from.device.Violations(); err != nil {
+		return err
+	}
+	state := fmt.Sprintf("wrote %d of %d (%v), read %d (%v)", from.written, from.toWrite, from.writeErr, to.read, to.readErr)
+	struck := f.strike != nil
+	closedInOrder := from.writeErr == nil || struck && f.orderly && victim == from
+	switch {
+	case to.read > from.written:
+		return errors.New("more was read than written: " + state)
+	case !struck && (from.writeErr != nil || to.readErr != io.EOF):
+		return errors.New("a healthy stream failed: " + state)
+	case to.readErr == io.EOF && !closedInOrder:
+		return errors.New("io.EOF without an orderly close: " + state)
+	case (to.readErr == io.EOF || f.orderly && victim == from) && to.read != from.written:
+		return errors.New("an orderly close lost bytes: " + state)
+	case to.readErr != io.EOF && !errors.Is(to.readErr, syscall.ECONNRESET) && !errors.Is(to.readErr, net.ErrClosed):
+		return errors.New("a wrong error: " + state)
+	}
+	_ = to.SetReadDeadline(time.Time{})
+	if _, again := to.Read(make([]byte, 1)); !errors.Is(again, net.ErrClosed) && fmt.Sprint(again) != to.readErr.Error() {
+		return fmt.Errorf("the error changed to %v: %s", again, state) //nolint:errorlint // it may be nil
+	}
+	return nil
+}

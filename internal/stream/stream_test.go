@@ -1,0 +1,91 @@
+package stream_test
+
+import (
+	"errors"
+	"io"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/cm"
+	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/rcqp"
+	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+)
+
+// misinformed dials a listener, and starts a stream that believes what lie makes
+// of the listener's handshake.
+func misinformed(t *testing.T, lie func(*cm.Link)) (s *stream.Stream, honest *conn.Conn) {
+	fabric := testenv.Current()
+	l, err := conn.Listen(fabric.Network, fabric.AnyPort())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	link, err := cm.Dial(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(l.Addr().String()), cm.Config{
+		Provider: faulty.Wrap(fabric.Provider(t), faulty.Profile{InlineLimit: 48}), Window: 1 << 20,
+		Queues: rcqp.Config{RecvDepth: 16, SendDepth: 16, Pool: pool.Default()},
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	lie(link)
+	s = stream.New(link, stream.Config{Window: 1 << 20, Liveness: testenv.Patience, CloseTimeout: testenv.Patience})
+	c, err := l.Accept()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _ = s.Close(), c.Close() })
+	_ = s.SetDeadline(time.Now().Add(testenv.Patience))
+	return s, c.(*conn.Conn)
+}
+
+func TestWrongHandshakeCostsOnlyTheConnection(t *testing.T) {
+	for name, lie := range map[string]func(*cm.Link){
+		"receives larger than any buffer": func(l *cm.Link) { l.Peer.SmallSize, l.Peer.LargeSize = 1<<20, 1<<20 },
+		"a window that is taken back":     func(l *cm.Link) { l.Window = 64 << 20 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, _ := misinformed(t, lie)
+			var err error
+			for block := make([]byte, 1<<20); err == nil; {
+				_, err = s.Write(block)
+			}
+			if !errors.Is(err, syscall.ECONNRESET) {
+				t.Errorf("got %v, want a reset", err)
+			}
+		})
+	}
+}
+
+// On shm, small messages wrap the ring early, and what follows has room only once
+// the peer's library has posted its receives again.
+func TestWriteNeedsNoReadAfterSmallMessages(t *testing.T) {
+	step := 1
+	if testenv.InVM() {
+		step = 40
+	}
+	for messages := 40; messages < 120; messages += step {
+		a, b := pair(t, testenv.Current().Provider(t))
+		for _, s := range []*stream.Stream{a, b} {
+			_ = s.SetKeepAlive(false, 0) // a ping would free it
+			_ = s.SetDeadline(time.Now().Add(testenv.Patience))
+		}
+		buf := make([]byte, 100<<10)
+		for range messages {
+			if _, err := a.Write(buf[:40]); err != nil {
+				t.Fatal(err)
+			}
+			if _, err := io.ReadFull(b, buf[:40]); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if n, err := a.Write(buf); err != nil {
+			t.Fatalf("after %d messages, wrote %d bytes: %v", messages, n, err)
+		}
+	}
+}
