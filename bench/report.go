@@ -54,7 +54,7 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 	var notes string
 	for _, r := range rows {
 		if r.stalls > 0 {
-			notes += fmt.Sprintf("%s stalled in %d of %d rounds, which are left out.\n", r.contender.name, r.stalls, r.stalls+len(r.samples))
+			notes += fmt.Sprintf("%s gave no result in %d of %d rounds, which are left out.\n", r.contender.name, r.stalls, r.stalls+len(r.samples))
 		}
 		means := r.values(mean)
 		if len(means) == 0 {

@@ -23,8 +23,8 @@ func TestTable(t *testing.T) {
 	for _, want := range []string{
 		"ours 500 MB/s - 250 MB/s .. 1.00 GB/s 200 ns 2.00 µs 2.00 µs 0.000",
 		"theirs 200 MB/s 2.50x 167 MB/s .. 250 MB/s - - - -",
-		"theirs stalled in 1 of 3 rounds",
-		"stuck stalled in 3 of 3 rounds",
+		"theirs gave no result in 1 of 3 rounds",
+		"stuck gave no result in 3 of 3 rounds",
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("want %q in:\n%s", want, &out)

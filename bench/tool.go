@@ -151,6 +151,9 @@ func resultUnder(output, heading string, columns int) ([]string, error) {
 
 func positive(field string) (float64, error) {
 	v, err := strconv.ParseFloat(field, 64)
+	if err == nil && v == 0 { // perftest prints that when it distrusts the clock
+		return 0, fmt.Errorf("it measured nothing, as if it had %w", errStalled)
+	}
 	if err != nil || !(v > 0) || math.IsInf(v, 0) {
 		return 0, fmt.Errorf("the result %q is not a positive number", field)
 	}

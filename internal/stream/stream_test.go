@@ -84,8 +84,10 @@ func TestWriteNeedsNoReadAfterSmallMessages(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		if n, err := a.Write(buf); err != nil {
-			t.Fatalf("after %d messages, wrote %d bytes: %v", messages, n, err)
+		for _, size := range []int{40, len(buf)} {
+			if n, err := a.Write(buf[:size]); err != nil {
+				t.Fatalf("after %d messages, wrote %d bytes: %v", messages, n, err)
+			}
 		}
 	}
 }
