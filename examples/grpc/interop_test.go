@@ -80,6 +80,10 @@ func TestInterop(t *testing.T) {
 	network, host, want := testSite(t)
 	server := grpc.NewServer(orca.CallMetricsServerOption(nil))
 	testpb.RegisterTestServiceServer(server, interop.NewTestServer())
+	// The balancer of orca_per_rpc subscribes to this service, and logs an error without it.
+	if err := orca.Register(server, orca.ServiceOptions{ServerMetricsProvider: orca.NewServerMetricsRecorder()}); err != nil {
+		t.Fatal(err)
+	}
 	addr, stop, err := serve(server, network, host)
 	if err != nil {
 		t.Fatal(err)

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/rpc"
+)
+
+const (
+	selfTestSize    = 1 << 20
+	selfTestTimeout = 30 * time.Second
+)
+
+func (d *diagnosis) selfTests(ctx context.Context, ports []usablePort, log io.Writer) {
+	if len(ports) == 0 {
+		d.add("self-test", failed, "there is no usable port to test")
+	}
+	for _, p := range ports {
+		fmt.Fprintf(log, "testing %s on %s\n", p.name, p.addr)
+		detail, err := within(ctx, selfTestTimeout, func(ctx context.Context) (string, error) { return selfTest(ctx, "rdma", p) })
+		if err != nil {
+			d.add(p.name+" self-test", failed, "%v", err)
+		} else {
+			d.add(p.name+" self-test", good, "%s", detail)
+		}
+	}
+}
+
+// selfTest sends random bytes from a port's address to itself, and says what passed.
+func selfTest(ctx context.Context, network string, p usablePort) (string, error) {
+	data := make([]byte, selfTestSize)
+	_, _ = rand.Read(data)
+	local := netip.AddrPortFrom(p.addr, 0)
+	dialer := conn.Dialer{LocalAddr: net.TCPAddrFromAddrPort(local)}
+	try := func(test func(l net.Listener, c net.Conn) error) error {
+		l, err := new(conn.ListenConfig).Listen(ctx, network, local.String())
+		if err != nil {
+			return err
+		}
+		defer l.Close()
+		c, err := dialer.DialContext(ctx, network, l.Addr().String())
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		defer context.AfterFunc(ctx, func() { _, _ = l.Close(), c.Close() })()
+		return test(l, c)
+	}
+	if err := try(func(l net.Listener, c net.Conn) error { return echoStream(l, c.(*conn.Conn), data) }); err != nil {
+		return "", fmt.Errorf("stream: %w", err)
+	}
+	if err := try(func(l net.Listener, c net.Conn) error { return echoCall(ctx, l, c, data, !p.confines) }); err != nil {
+		return "", fmt.Errorf("RPC by READ: %w", err)
+	}
+	detail := fmt.Sprintf("%d MiB came back intact as a stream, and as an RPC by READ", selfTestSize>>20)
+	if !p.confines {
+		detail += " (with TrustPeers, because the device cannot confine keys)"
+	}
+	return detail, nil
+}
+
+var errCorrupt = errors.New("the bytes that came back differ from those sent; do not use this device")
+
+func echoStream(l net.Listener, c *conn.Conn, data []byte) error {
+	peer, err := l.Accept()
+	if err != nil {
+		return err
+	}
+	defer peer.Close()
+	errs := make(chan error, 2)
+	send := func(dst *conn.Conn, src io.Reader) {
+		_, err := io.Copy(struct{ io.Writer }{dst}, struct{ io.Reader }{src})
+		errs <- errors.Join(err, dst.CloseWrite())
+	}
+	go send(c, bytes.NewReader(data))
+	go send(peer.(*conn.Conn), peer)
+	got, err := io.ReadAll(c)
+	if err != nil {
+		return err
+	}
+	if err = errors.Join(<-errs, <-errs); err == nil && !bytes.Equal(got, data) {
+		return errCorrupt
+	}
+	return err
+}
+
+func echoCall(ctx context.Context, l net.Listener, c net.Conn, data []byte, trust bool) error {
+	cfg := rpc.Config{TrustPeers: trust, ReadThreshold: selfTestSize / 8, MaxBodySize: selfTestSize}
+	server := rpc.NewServer(&rpc.ServerConfig{Config: cfg})
+	defer server.Close()
+	server.HandleBuffers("echo", func(_ context.Context, req *rpc.Request) (rpc.Response, error) {
+		body := make([]byte, min(req.Size, selfTestSize))
+		return rpc.Response{Body: [][]byte{body}}, req.Pull(0, body)
+	})
+	go func() { _ = server.Serve(l) }() // its failure fails the call
+	client := rpc.NewClient(c, &rpc.ClientConfig{Config: cfg})
+	defer client.Close()
+	got := make([]byte, len(data))
+	if _, err := client.CallBuffers(ctx, "echo", rpc.Message{Body: [][]byte{data}}, [][]byte{got}); err != nil {
+		return err
+	}
+	switch stats := client.Stats(); {
+	case !bytes.Equal(got, data):
+		return errCorrupt
+	case stats.ReadOff != "":
+		return errors.New(stats.ReadOff)
+	case stats.ReceivedByRead == 0 || server.Stats().ReceivedByRead == 0:
+		return errors.New("a body was streamed, because its memory could not be registered; raise the memlock limit")
+	}
+	return nil
+}
