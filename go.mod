@@ -7,4 +7,12 @@ require (
 	golang.org/x/sys v0.50.0
 )
 
-require github.com/klauspost/compress v1.20.5
+require (
+	github.com/cloudwego/netpoll v0.7.2
+	github.com/klauspost/compress v1.20.5
+)
+
+require (
+	github.com/bytedance/gopkg v0.1.1 // indirect
+	github.com/cloudwego/gopkg v0.1.4 // indirect
+)

@@ -67,7 +67,7 @@ func (l *Listener) start(ctx context.Context) {
 	for _, f := range l.fallbacks {
 		l.log.InfoContext(ctx, "sluice: not listening on a transport", "local", l.addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
 	}
-	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprint(l.transports))
+	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprintf("%v", l.transports))
 	if l.tcp != nil && !l.plain() {
 		l.running.Go(l.queueTCP)
 	}

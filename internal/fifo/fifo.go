@@ -19,6 +19,16 @@ func (q *Queue[T]) Push(v T) {
 	q.n++
 }
 
+// PushFront adds v at the front.
+func (q *Queue[T]) PushFront(v T) {
+	if q.n == len(q.items) {
+		q.grow()
+	}
+	q.head = (q.head - 1) & (len(q.items) - 1)
+	q.items[q.head] = v
+	q.n++
+}
+
 func (q *Queue[T]) grow() {
 	items := make([]T, max(2, 2*q.n))
 	copy(items[copy(items, q.items[q.head:]):], q.items[:q.head])

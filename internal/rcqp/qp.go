@@ -75,6 +75,8 @@ type Counters struct {
 	// CreditStalls counts the times that a frame had to wait for a credit.
 	CreditStalls uint64
 	BytesPulled  uint64
+	// These count the frames that no CPU has copied.
+	SentInPlace, Detached uint64
 	// RegisteredBytes is the pool's memory that the QP holds now.
 	RegisteredBytes int64
 }

@@ -113,6 +113,24 @@ func (q *QP) Consume(n int) {
 	}
 }
 
+// Detachable reports whether what Peek returned lies in a borrowed buffer, which
+// the connection can do without.
+func (q *QP) Detachable() bool {
+	slot := &q.rx.slots[q.rx.head]
+	return q.err == nil && slot.large != (pool.Buffer{}) && slot.large.Region().Contains(slot.unread)
+}
+
+// Detach is like Consume for all of a Detachable payload, but hands over its buffer.
+func (q *QP) Detach() pool.Buffer {
+	slot := &q.rx.slots[q.rx.head]
+	buf := slot.large
+	slot.large, slot.unread = pool.Buffer{}, nil
+	q.counters.Detached++
+	q.disown(&q.rx.large)
+	q.recycle()
+	return buf
+}
+
 // recycle queues the consumed slots at the head to be posted again.
 func (q *QP) recycle() {
 	rx := &q.rx

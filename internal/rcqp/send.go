@@ -170,6 +170,7 @@ func (q *QP) SendStaged(b pool.Buffer, n int) bool {
 	if HeaderSize+n > q.room() {
 		return false
 	}
+	q.counters.SentInPlace++
 	q.own(&q.tx.large)
 	q.usedLarge(&q.tx.large)
 	q.push(0, &verbs.SendWR{Op: verbs.OpSend, Buf: b.Bytes()[:HeaderSize+n], Region: b.Region()}, op{large: b})

@@ -60,6 +60,7 @@ func (s *Stream) endArrived(flags rcqp.Flags) error {
 		end.peerGone = time.AfterFunc(ackGrace, func() { s.Abort(errPeerClosed) })
 	}
 	end.peerFin = true
+	s.inputEnded()
 	s.wakeAll()
 	return nil
 }

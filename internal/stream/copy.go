@@ -23,7 +23,9 @@ func (s *Stream) CopyFrom(r io.Reader) (total int64, readErr, writeErr error) {
 		}
 		if framed {
 			n, readErr = r.Read(frame.Bytes())
-			n, writeErr = s.WriteFrame(frame, n)
+			if n, writeErr = s.WriteFrame(frame, n); writeErr != nil {
+				frame.Release()
+			}
 		} else if n, readErr = r.Read(buf[:]); n > 0 {
 			n, writeErr = s.Write(buf[:n])
 		}

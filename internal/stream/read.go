@@ -26,6 +26,7 @@ type inbound struct {
 	spilled, discarded uint64
 	// discard says that nobody will read any more.
 	discard bool
+	onEnd   func()
 }
 
 func (in *inbound) currentWindow() uint64 {
@@ -107,18 +108,25 @@ func (s *Stream) awaitInput(maySleep bool) error {
 			return io.EOF
 		case in.backlog.size > 0 || len(s.q.Peek()) > 0:
 			return nil
-		case s.end.peerReset:
-			return errUnread
-		case s.end.peerFin:
-			return io.EOF
-		case s.q.Err() != nil:
-			return s.q.Err()
+		case s.inputEnd() != nil:
+			return s.inputEnd()
 		case maySleep:
 			s.q.Wait(&in.waiter)
 		case !s.q.WaitBriefly(&in.waiter):
 			return nil
 		}
 	}
+}
+
+// inputEnd returns what follows the last byte, or nil while more can arrive.
+func (s *Stream) inputEnd() error {
+	switch {
+	case s.end.peerReset:
+		return errUnread
+	case s.end.peerFin, s.in.discard:
+		return io.EOF
+	}
+	return s.q.Err()
 }
 
 func (s *Stream) spill() {

@@ -183,6 +183,7 @@ func (u *user) Spill(force bool) {
 func (u *user) Failed(err error) {
 	s := (*Stream)(u)
 	s.dropStaged()
+	s.inputEnded()
 	s.wakeAll()
 	if s.cfg.Lost != nil && !s.end.closed && !s.end.peerClosed {
 		go s.cfg.Lost(err)

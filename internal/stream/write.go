@@ -279,13 +279,13 @@ func (f Frame) Bytes() []byte { return f.buf.Bytes()[rcqp.HeaderSize:][:FrameSiz
 // Release gives back a frame that will not be written.
 func (f Frame) Release() { f.buf.Release() }
 
-// WriteFrame is like Write for the first n bytes of f, and takes f.
+// WriteFrame is like Write for the first n bytes of f. It takes f, unless it fails.
 func (s *Stream) WriteFrame(f Frame, n int) (int, error) {
 	s.enter(&s.out.side)
 	defer s.leave(&s.out.side)
 	s.out.registered, s.out.taken = f.buf, false
 	n, err := s.write(f.Bytes()[:n])
-	if s.out.registered = (pool.Buffer{}); !s.out.taken {
+	if s.out.registered = (pool.Buffer{}); !s.out.taken && err == nil {
 		f.Release()
 	}
 	return n, err

@@ -1,0 +1,145 @@
+package netpollconn
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/cloudwego/netpoll"
+)
+
+// Config holds an event loop's settings, which are those of netpoll's options
+// With... of the same names. The zero value works.
+type Config struct {
+	OnPrepare    netpoll.OnPrepare
+	OnConnect    netpoll.OnConnect
+	OnDisconnect netpoll.OnDisconnect
+
+	ReadTimeout, WriteTimeout, IdleTimeout time.Duration
+}
+
+type eventLoop struct {
+	cfg       Config
+	onRequest netpoll.OnRequest
+	// running counts the connections that have not finished closing.
+	running sync.WaitGroup
+
+	// mu guards the fields below.
+	mu        sync.Mutex
+	listeners map[net.Listener]struct{}
+	conns     map[*connection]struct{}
+	stopped   bool
+}
+
+// NewEventLoop returns a loop that serves any listener, such as one from
+// conn.Listen. It calls onRequest, on a goroutine for each connection, for as long
+// as that has unread bytes. A nil cfg means the defaults.
+func NewEventLoop(onRequest netpoll.OnRequest, cfg *Config) netpoll.EventLoop {
+	e := &eventLoop{onRequest: onRequest, listeners: map[net.Listener]struct{}{}, conns: map[*connection]struct{}{}}
+	if cfg != nil {
+		e.cfg = *cfg
+	}
+	return e
+}
+
+// unlessStopped runs f under the lock, and reports whether it did.
+func (e *eventLoop) unlessStopped(f func()) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.stopped {
+		return false
+	}
+	f()
+	return true
+}
+
+// Serve closes l, and returns nil after Shutdown.
+func (e *eventLoop) Serve(l net.Listener) error {
+	defer l.Close()
+	if !e.unlessStopped(func() { e.listeners[l] = struct{}{} }) {
+		return nil
+	}
+	for {
+		c, err := l.Accept()
+		if t, ok := errors.AsType[interface {
+			error
+			Temporary() bool
+		}](err); ok && t.Temporary() {
+			time.Sleep(50 * time.Millisecond) // out of descriptors, until a connection ends
+			continue
+		}
+		if err != nil {
+			if e.unlessStopped(func() { delete(e.listeners, l) }) {
+				return err
+			}
+			return nil
+		}
+		if !e.unlessStopped(func() { e.admit(c) }) {
+			_ = c.Close()
+		}
+	}
+}
+
+func (e *eventLoop) admit(accepted net.Conn) {
+	c := newConnection(accepted)
+	c.onRequest, c.onDisconnect, c.handling = e.onRequest, e.cfg.OnDisconnect, true
+	c.onClose = []netpoll.CloseCallback{func(netpoll.Connection) error {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		delete(e.conns, c)
+		e.running.Done()
+		return nil
+	}}
+	e.conns[c] = struct{}{}
+	e.running.Add(1)
+	c.serving, c.greeted = true, make(chan struct{})
+	c.source.OnInputEnd(c.peerEnded)
+	go func() {
+		if c.handle(func() { e.greet(c) }) {
+			c.serve()
+		}
+	}()
+}
+
+func (e *eventLoop) greet(c *connection) {
+	defer close(c.greeted)
+	_, _, _ = c.SetReadTimeout(e.cfg.ReadTimeout), c.SetWriteTimeout(e.cfg.WriteTimeout), c.SetIdleTimeout(e.cfg.IdleTimeout)
+	ctx := context.Background()
+	if e.cfg.OnPrepare != nil {
+		ctx = cmp.Or(e.cfg.OnPrepare(c), ctx)
+	}
+	var closed bool
+	c.locked(func() { closed = c.closed })
+	if e.cfg.OnConnect != nil && !closed {
+		ctx = e.cfg.OnConnect(ctx, c)
+	}
+	c.locked(func() { c.ctx = ctx })
+}
+
+// Shutdown closes each connection as soon as it has no request. Those that still
+// have one when ctx ends are closed after it.
+func (e *eventLoop) Shutdown(ctx context.Context) error {
+	e.unlessStopped(func() {
+		e.stopped = true
+		for l := range e.listeners {
+			e.running.Go(func() { _ = l.Close() })
+		}
+		for c := range e.conns {
+			go c.shutDown()
+		}
+	})
+	done := make(chan struct{})
+	go func() {
+		e.running.Wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

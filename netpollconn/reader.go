@@ -1,0 +1,177 @@
+package netpollconn
+
+import (
+	"bytes"
+	"fmt"
+	"strings"
+	"sync/atomic"
+
+	"github.com/cloudwego/netpoll"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
+)
+
+// A span is unread bytes. It holds one reference to their block.
+type span struct {
+	bytes []byte
+	block *block
+}
+
+// A reader implements netpoll.Reader. Only Len may overlap with its other methods.
+type reader struct {
+	// conn is nil in the result of Slice, which has all its bytes from the start.
+	conn  *connection
+	spans fifo.Queue[span]
+	size  atomic.Int64
+	// spent keeps the blocks that the program may have slices of, until Release.
+	spent []*block
+}
+
+func (r *reader) buffered() int { return int(r.size.Load()) }
+
+func (r *reader) Len() int {
+	if r.conn == nil {
+		return r.buffered()
+	}
+	return r.buffered() + r.conn.source.Unread()
+}
+
+func (r *reader) await(n int) error {
+	switch {
+	case n <= r.buffered():
+		return nil
+	case r.conn == nil:
+		return fmt.Errorf("netpollconn: %d bytes were asked of a slice that has %d left", n, r.buffered())
+	}
+	return r.conn.fill(n)
+}
+
+// skip passes the next n bytes, which must be there, to visit, and drops them.
+func (r *reader) skip(n int, visit func(span)) {
+	r.size.Add(-int64(n))
+	for n > 0 {
+		s := r.spans.At(0)
+		part := min(n, len(s.bytes))
+		visit(span{s.bytes[:part:part], s.block})
+		if n, s.bytes = n-part, s.bytes[part:]; len(s.bytes) == 0 {
+			r.spent = append(r.spent, r.spans.Pop().block)
+		}
+	}
+}
+
+func ignore(span) {}
+
+// join moves the first n bytes to a new block with room for size, which it returns.
+func (r *reader) join(n, size int) *block {
+	b := newBlock(size)
+	for len(b.mem) < n {
+		s := r.spans.At(0)
+		part := min(n-len(b.mem), len(s.bytes))
+		b.mem = append(b.mem, s.bytes[:part]...)
+		if s.bytes = s.bytes[part:]; len(s.bytes) == 0 {
+			r.spent = append(r.spent, r.spans.Pop().block)
+		}
+	}
+	r.spans.PushFront(span{b.mem, b})
+	return b
+}
+
+func (r *reader) Peek(n int) ([]byte, error) {
+	if err := r.await(n); err != nil || n <= 0 {
+		return nil, err
+	}
+	if len(r.spans.At(0).bytes) < n {
+		r.join(n, n)
+	}
+	return r.spans.At(0).bytes[:n:n], nil
+}
+
+func (r *reader) Next(n int) ([]byte, error) {
+	p, err := r.Peek(n)
+	r.skip(len(p), ignore)
+	return p, err
+}
+
+func (r *reader) Skip(n int) error {
+	err := r.await(n)
+	if err == nil {
+		r.skip(max(n, 0), ignore)
+	}
+	return err
+}
+
+func (r *reader) ReadBinary(n int) ([]byte, error) {
+	if err := r.await(n); err != nil || n <= 0 {
+		return nil, err
+	}
+	p := make([]byte, 0, n)
+	r.skip(n, func(s span) { p = append(p, s.bytes...) })
+	return p, nil
+}
+
+func (r *reader) ReadString(n int) (string, error) {
+	if err := r.await(n); err != nil || n <= 0 {
+		return "", err
+	}
+	var text strings.Builder
+	text.Grow(n)
+	r.skip(n, func(s span) { text.Write(s.bytes) })
+	return text.String(), nil
+}
+
+func (r *reader) ReadByte() (byte, error) {
+	p, err := r.Next(1)
+	if err != nil {
+		return 0, err
+	}
+	return p[0], nil
+}
+
+// Until returns all that has arrived, if the connection fails before delim comes.
+func (r *reader) Until(delim byte) ([]byte, error) {
+	for searched := 0; ; searched = r.buffered() {
+		if err := r.await(searched + 1); err != nil {
+			if r.conn == nil {
+				return nil, fmt.Errorf("netpollconn: the slice holds no %q", delim)
+			}
+			rest, _ := r.Next(r.buffered())
+			return rest, err
+		}
+		if i := r.index(delim, searched); i >= 0 {
+			return r.Next(i + 1)
+		}
+	}
+}
+
+func (r *reader) index(delim byte, from int) int {
+	for i, offset := 0, 0; i < r.spans.Len(); i++ {
+		b := r.spans.At(i).bytes
+		start := min(max(from-offset, 0), len(b))
+		if at := bytes.IndexByte(b[start:], delim); at >= 0 {
+			return offset + start + at
+		}
+		offset += len(b)
+	}
+	return -1
+}
+
+func (r *reader) Slice(n int) (netpoll.Reader, error) {
+	if err := r.await(n); err != nil {
+		return nil, err
+	}
+	slice := new(reader)
+	if n <= 0 {
+		return slice, nil
+	}
+	slice.size.Store(int64(n))
+	r.skip(n, func(s span) {
+		s.block.refs.Add(1)
+		slice.spans.Push(s)
+	})
+	return slice, r.Release()
+}
+
+func (r *reader) Release() error {
+	r.spent = releaseAll(r.spent)
+	return nil
+}

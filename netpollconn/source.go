@@ -1,0 +1,162 @@
+package netpollconn
+
+import (
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/stream"
+)
+
+// A source is a connection's input. The methods are those of stream.Stream.
+type source interface {
+	Drain(to stream.Sink, want int) error
+	AwaitArrival() error
+	Unread() int
+	OnInputEnd(func())
+	SetReadDeadline(time.Time) error
+}
+
+// maxLoans bounds the registered buffers that one connection's readers hold, so
+// that a program which does not release cannot slow the other connections.
+const maxLoans = 16
+
+// An intake adds a source's bytes to a reader.
+type intake struct {
+	r *reader
+	// want is how many bytes the reader waits for, in all.
+	want  int
+	loans *atomic.Int32
+}
+
+func (in *intake) MayKeep() bool { return in.loans.Load() < maxLoans }
+
+func (in *intake) Keep(b []byte, buf pool.Buffer) {
+	in.r.spans.Push(span{b, lentBlock(loan{buf, in.loans})})
+	in.r.size.Add(int64(len(b)))
+}
+
+// Copy keeps what the reader waits for in one block, which saves Next a second copy.
+func (in *intake) Copy(b []byte) {
+	r := in.r
+	have := r.buffered()
+	var last *span
+	if have > 0 {
+		last = r.spans.At(r.spans.Len() - 1)
+	}
+	if last == nil || last.block.room() < len(b) {
+		if size := max(in.want, have+len(b)); have < in.want && size <= maxBlock && have <= size/2 {
+			r.join(have, size)
+		} else {
+			// The peer may have announced a size that it never sends.
+			r.spans.Push(span{block: newBlock(max(len(b), min(in.want-have, maxBlock)))})
+		}
+		last = r.spans.At(r.spans.Len() - 1)
+	}
+	last.block.mem = append(last.block.mem, b...)
+	last.bytes = last.block.mem[len(last.block.mem)-len(b)-len(last.bytes):]
+	r.size.Add(int64(len(b)))
+}
+
+// A pump is the source for any other net.Conn, such as the TCP fallback. Its
+// goroutine reads ahead, since only that shows that the peer has gone.
+type pump struct {
+	conn net.Conn
+
+	// mu guards the fields below, and changed is signalled when one of them does.
+	mu       sync.Mutex
+	changed  sync.Cond
+	unread   []byte
+	err      error
+	deadline time.Time
+}
+
+// readAhead is how much may be unread before a pump waits.
+const readAhead = 64 << 10
+
+func newPump(c net.Conn) *pump {
+	p := &pump{conn: c}
+	p.changed.L = &p.mu
+	return p
+}
+
+// OnInputEnd starts the pump.
+func (p *pump) OnInputEnd(f func()) {
+	go func() {
+		for buf := make([]byte, 16<<10); p.add(p.conn.Read, buf); {
+		}
+		f()
+	}()
+}
+
+func (p *pump) add(read func([]byte) (int, error), buf []byte) (more bool) {
+	n, err := read(buf)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.err == nil {
+		p.unread, p.err = append(p.unread, buf[:n]...), err
+	}
+	for p.changed.Broadcast(); len(p.unread) >= readAhead && p.err == nil; {
+		p.changed.Wait()
+	}
+	return p.err == nil
+}
+
+func (p *pump) update(f func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f()
+	p.changed.Broadcast()
+}
+
+func (p *pump) close() { p.update(func() { p.unread, p.err = nil, net.ErrClosed }) }
+
+func (p *pump) SetReadDeadline(t time.Time) error {
+	p.update(func() { p.deadline = t })
+	return nil
+}
+
+func (p *pump) Unread() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.unread)
+}
+
+func (p *pump) AwaitArrival() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.await(false)
+}
+
+func (p *pump) await(timed bool) error {
+	for len(p.unread) == 0 {
+		switch left := time.Until(p.deadline); {
+		case p.err != nil:
+			return p.err
+		case !timed || p.deadline.IsZero():
+			p.changed.Wait()
+		case left <= 0:
+			return os.ErrDeadlineExceeded
+		default:
+			timer := time.AfterFunc(left, func() { p.update(func() {}) })
+			p.changed.Wait()
+			timer.Stop()
+		}
+	}
+	return nil
+}
+
+func (p *pump) Drain(to stream.Sink, _ int) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.await(true); err != nil {
+		return err
+	}
+	to.Copy(p.unread)
+	p.unread = p.unread[:0]
+	p.changed.Broadcast()
+	return nil
+}

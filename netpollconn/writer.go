@@ -1,0 +1,249 @@
+package netpollconn
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+
+	"github.com/cloudwego/netpoll"
+
+	"github.com/sluice-rdma/sluice/internal/rcqp"
+	"github.com/sluice-rdma/sluice/internal/stream"
+)
+
+// A writer implements netpoll.Writer. Its methods must not overlap, except that
+// Flush and the connection's Write take turns.
+type writer struct {
+	conn *connection
+	// parts is what the next Flush sends, and size what MallocLen counts of it.
+	parts []part
+	size  int
+	// unsent is left from a Flush that timed out.
+	unsent []byte
+
+	// free is the rest of the newest block or frame. extends says that it
+	// continues the last part.
+	free    []byte
+	extends bool
+	blocks  []*block
+	frames  []*frame
+	// bulk says that the last Flush was too large for a small message.
+	bulk bool
+	// gathered keeps its room between flushes.
+	gathered [][]byte
+}
+
+type part struct {
+	bytes []byte
+	// frame is set if bytes is all that is used of it.
+	frame *frame
+	// appended stands for bytes that may not have been written yet.
+	appended *netpoll.LinkBuffer
+}
+
+// A frame is registered memory. See lentBlock for its cleanup.
+type frame struct {
+	stream.Frame
+	cleanup runtime.Cleanup
+	// shared says that it holds several parts, and sent that the stream has it.
+	shared, sent bool
+}
+
+func (w *writer) MallocLen() int { return w.size }
+
+func (w *writer) Malloc(n int) ([]byte, error) {
+	if n <= 0 {
+		return nil, nil
+	}
+	if n > len(w.free) {
+		w.grow(n)
+	} else if !w.extends {
+		if last := len(w.frames) - 1; last >= 0 {
+			w.frames[last].shared = true
+		}
+		w.parts = append(w.parts, part{bytes: w.free[:0]})
+	}
+	last := &w.parts[len(w.parts)-1]
+	p := w.free[:n:n]
+	last.bytes, w.free = last.bytes[:len(last.bytes)+n], w.free[n:]
+	w.size, w.extends = w.size+n, true
+	return p, nil
+}
+
+// grow starts a part with room for n bytes. A small message is copied when it is
+// posted, so registered memory would save it nothing.
+func (w *writer) grow(n int) {
+	if s := w.conn.stream; s != nil && n <= stream.FrameSize && (w.bulk || w.size+n > rcqp.SmallSize) {
+		if registered, ok := s.NewFrame(); ok {
+			f := &frame{Frame: registered}
+			f.cleanup = runtime.AddCleanup(f, stream.Frame.Release, registered)
+			w.frames, w.free = append(w.frames, f), f.Bytes()
+			w.parts = append(w.parts, part{bytes: w.free[:0], frame: f})
+			return
+		}
+	}
+	b := newBlock(max(n, min(w.size, maxBlock)))
+	w.blocks, w.free = append(w.blocks, b), b.grow(b.room())
+	w.parts = append(w.parts, part{bytes: w.free[:0]})
+}
+
+func (w *writer) WriteByte(b byte) error {
+	p, err := w.Malloc(1)
+	p[0] = b
+	return err
+}
+
+func (w *writer) WriteString(s string) (int, error) {
+	p, err := w.Malloc(len(s))
+	return copy(p, s), err
+}
+
+func (w *writer) WriteBinary(b []byte) (int, error) {
+	if len(b) > netpoll.BinaryInplaceThreshold {
+		w.add(part{bytes: b}, len(b))
+		return len(b), nil
+	}
+	p, err := w.Malloc(len(b))
+	return copy(p, b), err
+}
+
+func (w *writer) add(p part, size int) {
+	w.parts, w.size, w.extends = append(w.parts, p), w.size+size, false
+}
+
+func (w *writer) Append(other netpoll.Writer) error {
+	from, ok := other.(*netpoll.LinkBuffer)
+	if !ok {
+		return fmt.Errorf("netpollconn: Append takes a *netpoll.LinkBuffer, and not a %T", other)
+	}
+	if from == nil {
+		return nil
+	}
+	// The caller may close its own buffer once the bytes have moved.
+	own, size := netpoll.NewLinkBuffer(), from.MallocLen()
+	w.add(part{appended: own}, size)
+	return own.Append(from)
+}
+
+// resolve fixes the bytes of the buffers that were appended.
+func (w *writer) resolve() {
+	for i := range w.parts {
+		if p := &w.parts[i]; p.appended != nil && p.bytes == nil {
+			_ = p.appended.Flush() // neither call can fail
+			p.bytes, _ = p.appended.Next(p.appended.Len())
+		}
+	}
+}
+
+// split makes the last n bytes start a part, and returns its index.
+func (w *writer) split(n int) int {
+	w.resolve()
+	w.extends = false
+	i := len(w.parts)
+	for ; n > 0 && n >= len(w.parts[i-1].bytes); i-- {
+		n -= len(w.parts[i-1].bytes)
+	}
+	if n > 0 {
+		p := &w.parts[i-1]
+		rest := p.bytes[len(p.bytes)-n:]
+		p.bytes, p.frame = p.bytes[:len(p.bytes)-n], nil
+		w.parts = slices.Insert(w.parts, i, part{bytes: rest})
+	}
+	return i
+}
+
+func (w *writer) WriteDirect(p []byte, remainCap int) error {
+	if remainCap > w.size {
+		return fmt.Errorf("netpollconn: WriteDirect cannot go %d bytes before the end of %d", remainCap, w.size)
+	}
+	if len(p) > 0 && remainCap >= 0 {
+		at := w.split(remainCap)
+		w.parts, w.size = slices.Insert(w.parts, at, part{bytes: p}), w.size+len(p)
+	}
+	return nil
+}
+
+func (w *writer) MallocAck(n int) error {
+	if n < 0 || n > w.size {
+		return fmt.Errorf("netpollconn: MallocAck cannot keep %d of %d bytes", n, w.size)
+	}
+	if last := len(w.parts) - 1; w.extends && w.size-n < len(w.parts[last].bytes) {
+		p := &w.parts[last] // it stays whole, so a frame can still go as it is
+		p.bytes = p.bytes[:len(p.bytes)-(w.size-n)]
+		w.free = p.bytes[len(p.bytes):cap(p.bytes)]
+	} else {
+		at := w.split(w.size - n)
+		clear(w.parts[at:])
+		w.parts = w.parts[:at]
+	}
+	w.size = n
+	return nil
+}
+
+func (w *writer) Flush() error {
+	_, err := w.conn.send(nil)
+	return err
+}
+
+// flush keeps what it could not send, as netpoll does.
+func (w *writer) flush() (err error) {
+	w.resolve()
+	w.bulk = w.size > rcqp.SmallSize
+	if len(w.unsent) > 0 {
+		w.gathered, w.unsent = append(w.gathered, w.unsent), nil
+	}
+	for _, p := range w.parts {
+		if f := p.frame; f != nil && !f.shared && err == nil {
+			if err = w.sendGathered(); err == nil {
+				var n int
+				n, err = w.conn.stream.WriteFrame(f.Frame, len(p.bytes))
+				p.bytes, f.sent = p.bytes[n:], err == nil
+			}
+		}
+		if len(p.bytes) > 0 {
+			w.gathered = append(w.gathered, p.bytes)
+		}
+	}
+	if err == nil {
+		err = w.sendGathered()
+	}
+	if err != nil {
+		w.unsent = slices.Concat(w.gathered...)
+	}
+	w.reset()
+	return err
+}
+
+// sendGathered leaves in gathered what it could not send.
+func (w *writer) sendGathered() error {
+	if len(w.gathered) == 0 {
+		return nil
+	}
+	n, err := w.conn.writeBuffers(w.gathered)
+	sent := 0
+	for ; sent < len(w.gathered) && n >= int64(len(w.gathered[sent])); sent++ {
+		n -= int64(len(w.gathered[sent]))
+	}
+	if w.gathered = slices.Delete(w.gathered, 0, sent); n > 0 {
+		w.gathered[0] = w.gathered[0][n:]
+	}
+	return err
+}
+
+func (w *writer) reset() {
+	for _, p := range w.parts {
+		if p.appended != nil {
+			_ = p.appended.Close()
+		}
+	}
+	for _, f := range w.frames {
+		if f.cleanup.Stop(); !f.sent {
+			f.Release()
+		}
+	}
+	clear(w.parts)
+	clear(w.frames)
+	clear(w.gathered)
+	w.parts, w.frames, w.gathered, w.blocks = w.parts[:0], w.frames[:0], w.gathered[:0], releaseAll(w.blocks)
+	w.size, w.free, w.extends = 0, nil, false
+}
