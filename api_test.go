@@ -3,6 +3,7 @@
 package sluice
 
 import (
+	"flag"
 	"fmt"
 	"go/importer"
 	"go/token"
@@ -32,6 +33,32 @@ func TestSameAPI(t *testing.T) {
 		for _, line := range missingFrom(want, got) {
 			t.Errorf("%s without cgo adds: %s", target, line)
 		}
+	}
+}
+
+var update = flag.Bool("update", false, "rewrite api.txt")
+
+// Every line of api.txt is a promise, so a change may add lines and do nothing else.
+func TestListedAPI(t *testing.T) {
+	found := exportedAPI(t, "CGO_ENABLED=1")
+	if *update {
+		if err := os.WriteFile("api.txt", []byte(strings.Join(missingFrom(nil, found), "\n")+"\n"), 0o666); err != nil {
+			t.Fatal(err)
+		}
+	}
+	text, err := os.ReadFile("api.txt")
+	if err != nil {
+		t.Fatal(err)
+	}
+	listed := api{}
+	for line := range strings.Lines(string(text)) {
+		listed[strings.TrimSpace(line)] = true
+	}
+	for _, line := range missingFrom(found, listed) {
+		t.Errorf("programs may depend on this, which is gone: %s", line)
+	}
+	for _, line := range missingFrom(listed, found) {
+		t.Errorf("not in api.txt; if it is meant to last, run \"go test -tags cross -run ListedAPI . -update\": %s", line)
 	}
 }
 
@@ -68,10 +95,18 @@ func exportedAPI(t *testing.T, env ...string) api {
 			}
 		}
 	}
-	return found
+	short := api{}
+	for line := range found {
+		short[strings.ReplaceAll(line, module+"/", "")] = true
+	}
+	return short
 }
 
 func (a api) add(object types.Object) {
+	if c, isConst := object.(*types.Const); isConst {
+		a[fmt.Sprintf("%v = %v", c, c.Val())] = true
+		return
+	}
 	if _, isType := object.(*types.TypeName); !isType {
 		a[object.String()] = true
 		return

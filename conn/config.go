@@ -161,5 +161,5 @@ func (s *settings) cmConfig(ctx context.Context, t Transport) (cm.Config, error)
 		open = backend.RDMA
 	}
 	provider, err := open(ctx)
-	return cm.Config{Provider: provider, Queues: s.queues, Window: s.stream.Window, NoIWARP: s.allowed.has(TCP)}, err
+	return cm.Config{Provider: provider, Queues: s.queues, Window: stream.FirstWindow(s.stream.Window), NoIWARP: s.allowed.has(TCP)}, err
 }

@@ -67,7 +67,7 @@ type stack struct {
 const smallWindow = 8 << 10
 
 func tcpStacks() []stack {
-	if testenv.InVM() {
+	if testenv.InVM() || testenv.Modelled() {
 		return nil
 	}
 	oracle := stack{name: "net", network: "tcp", host: "127.0.0.1", host6: "::1", transport: conn.TCP, ctx: context.Background()}

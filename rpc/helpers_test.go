@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/rpc"
 )
@@ -86,7 +87,7 @@ func dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
 // what the host shows of TCP and TLS.
 func onCarriers(t *testing.T, test func(*testing.T, carrier)) {
 	for _, on := range []carrier{fabric, tcp, secure} {
-		if on.name == fabric.name || !testenv.InVM() {
+		if on.name == fabric.name || !testenv.InVM() && !testenv.Modelled() {
 			t.Run(on.name, func(t *testing.T) { test(t, on) })
 		}
 	}
@@ -118,7 +119,7 @@ func serveOn(t testing.TB, l net.Listener, cfg *rpc.ServerConfig) *rpc.Server {
 	served := start(func() error { return s.Serve(l) })
 	t.Cleanup(func() {
 		must(t, s.Close())
-		if err := await(t, served); !errors.Is(err, rpc.ErrServerClosed) {
+		if err := await(t, served); !errors.Is(err, rpc.ErrServerClosed) && !errors.Is(err, faulty.ErrRemoved) {
 			t.Errorf("Serve returned %v", err)
 		}
 		must(t, s.Shutdown(patient(t))) // no handler is left behind

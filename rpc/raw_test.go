@@ -41,7 +41,7 @@ func rawAwait[T any](t testing.TB, c <-chan T, what string) (v T) {
 }
 
 // rawConfig turns READ on for the current fabric.
-func rawConfig() Config { return Config{TrustPeers: testenv.Current().Name == "siw"} }
+func rawConfig() Config { return Config{TrustPeers: !testenv.ConfinesKeys()} }
 
 // rawNoise has a prime length, so that bytes in the wrong place show.
 var rawNoise = func() []byte {

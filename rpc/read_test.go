@@ -66,10 +66,10 @@ func TestReadCountersAndReasons(t *testing.T) {
 		{name: "off at the server", client: on, server: with(-1), want: byStream, clientOff: "the peer", serverOff: "ReadThreshold"},
 		{name: "wrapped", client: on, server: on, wrapped: true, want: byStream, clientOff: "wrapper", serverOff: "the peer"},
 	}
-	if testenv.Current().Name == "siw" {
+	if !testenv.ConfinesKeys() {
 		cases = append(cases,
-			testCase{name: "iWARP by default", want: byStream, clientOff: "TrustPeers", serverOff: "TrustPeers"},
-			testCase{name: "iWARP with one end trusting", client: on, want: byStream, clientOff: "the peer", serverOff: "TrustPeers"})
+			testCase{name: "unconfined keys by default", want: byStream, clientOff: "TrustPeers", serverOff: "TrustPeers"},
+			testCase{name: "unconfined keys with one end trusting", client: on, want: byStream, clientOff: "the peer", serverOff: "TrustPeers"})
 	}
 	for _, tc := range cases {
 		t.Run(tc.name, func(t *testing.T) {

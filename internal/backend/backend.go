@@ -1,9 +1,9 @@
 // Package backend names the providers and the pool that a dial or a listener
-// uses. Tests replace them through the context, which needs neither global
-// state nor a public name.
+// uses. Tests replace them through the context, which needs no public name.
 package backend
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/sluice-rdma/sluice/internal/ibv"
@@ -20,12 +20,15 @@ type Override struct {
 
 type key struct{}
 
+// ForAll holds where a context carries no Override. Only a test's init sets it.
+var ForAll Override
+
 // With returns a context that carries o.
 func With(ctx context.Context, o Override) context.Context { return context.WithValue(ctx, key{}, o) }
 
 func from(ctx context.Context) Override {
 	o, _ := ctx.Value(key{}).(Override)
-	return o
+	return Override{cmp.Or(o.RDMA, ForAll.RDMA), cmp.Or(o.SHM, ForAll.SHM), o.Pool}
 }
 
 // RDMA returns the provider of the rdma transport.

@@ -1,9 +1,11 @@
 package faulty
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -16,7 +18,9 @@ type Endpoint struct {
 	cqDepth  int
 	handler  atomic.Pointer[verbs.Handler]
 
-	silent, readsFail, disconnected atomic.Bool
+	silent, readsFail, disconnected, destroyed atomic.Bool
+	// broken is the status that Break was given.
+	broken atomic.Uint32
 }
 
 // Silence loses everything that the endpoint sends from now on, with no error,
@@ -35,7 +39,7 @@ func (e *Endpoint) Inject(ev verbs.Event) {
 }
 
 // Device implements verbs.Endpoint.
-func (e *Endpoint) Device() verbs.Device { return device{e.Endpoint.Device(), &e.provider.profile} }
+func (e *Endpoint) Device() verbs.Device { return device{e.Endpoint.Device(), e.provider} }
 
 // Port implements verbs.Endpoint.
 func (e *Endpoint) Port() (verbs.PortInfo, error) {
@@ -45,6 +49,9 @@ func (e *Endpoint) Port() (verbs.PortInfo, error) {
 
 // CreateCQ implements verbs.Endpoint.
 func (e *Endpoint) CreateCQ(depth int) (int, error) {
+	if err := e.provider.step("CreateCQ"); err != nil {
+		return 0, err
+	}
 	limit := e.provider.profile.CQDepthLimit
 	granted, err := e.Endpoint.CreateCQ(lower(depth, limit))
 	e.cqDepth = lower(granted, limit)
@@ -53,6 +60,9 @@ func (e *Endpoint) CreateCQ(depth int) (int, error) {
 
 // CreateQP implements verbs.Endpoint.
 func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.Caps, error) {
+	if err := e.provider.step("CreateQP"); err != nil {
+		return nil, verbs.Caps{}, err
+	}
 	profile := &e.provider.profile
 	allowed := profile.caps(want)
 	if allowed.InlineSize != want.InlineSize || allowed != want && !profile.LowersDepth {
@@ -62,18 +72,23 @@ func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	if err != nil {
 		return nil, verbs.Caps{}, err
 	}
-	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted), jitter: newJitter(profile.JitterSeed)}
+	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted), limits: e.Device().Limits(), jitter: newJitter(profile.JitterSeed)}
 	e.handler.Store(&h)
 	return q, q.caps, nil
 }
 
 // Connect implements verbs.Endpoint.
-func (e *Endpoint) Connect(p verbs.ConnParams) error { return e.greet(p, e.Endpoint.Connect) }
+func (e *Endpoint) Connect(p verbs.ConnParams) error {
+	return e.greet("Connect", p, e.Endpoint.Connect)
+}
 
 // Accept implements verbs.Endpoint.
-func (e *Endpoint) Accept(p verbs.ConnParams) error { return e.greet(p, e.Endpoint.Accept) }
+func (e *Endpoint) Accept(p verbs.ConnParams) error { return e.greet("Accept", p, e.Endpoint.Accept) }
 
-func (e *Endpoint) greet(p verbs.ConnParams, send func(verbs.ConnParams) error) error {
+func (e *Endpoint) greet(step string, p verbs.ConnParams, send func(verbs.ConnParams) error) error {
+	if err := e.provider.step(step); err != nil {
+		return err
+	}
 	record(e.provider, &e.provider.readDepths, p.ReadDepth)
 	if lower(p.ReadDepth, e.provider.profile.ReadDepthLimit) != p.ReadDepth {
 		return fmt.Errorf("a READ depth of %d: %w", p.ReadDepth, syscall.EINVAL)
@@ -93,6 +108,19 @@ func (e *Endpoint) Disconnect() {
 	e.Endpoint.Disconnect()
 }
 
+// Destroy implements verbs.Endpoint.
+func (e *Endpoint) Destroy() error {
+	e.destroyed.Store(true)
+	err := e.Endpoint.Destroy()
+	if h := e.handler.Swap(nil); h != nil && e.provider.profile.StaleAfterDestroy {
+		go func() {
+			(*h).Completions()
+			(*h).Event(verbs.Event{Kind: verbs.Fatal, Err: errors.New("an event about a destroyed QP")})
+		}()
+	}
+	return err
+}
+
 type handler struct {
 	inner    verbs.Handler
 	endpoint *Endpoint
@@ -105,7 +133,11 @@ func (h handler) Completions() {
 }
 
 func (h handler) Event(ev verbs.Event) {
-	if !h.endpoint.silent.Load() {
+	switch {
+	case h.endpoint.silent.Load():
+	case ev.Kind == verbs.Established && h.endpoint.provider.profile.JitterSeed%2 == 1:
+		time.AfterFunc(time.Millisecond, func() { h.inner.Event(ev) })
+	default:
 		h.inner.Event(ev)
 	}
 }

@@ -13,6 +13,23 @@ import (
 type jitter struct {
 	random *rand.Rand
 	held   fifo.Queue[verbs.Completion]
+	late   fifo.Queue[lateRead]
+}
+
+type lateRead struct {
+	wr  verbs.SendWR
+	due time.Time
+}
+
+// delay starts a READ up to two milliseconds late, and lets SENDs overtake it.
+func (j *jitter) delay(wr verbs.SendWR, e *Endpoint) {
+	d := time.Duration(j.random.IntN(2000)) * time.Microsecond
+	j.late.Push(lateRead{wr, time.Now().Add(d)})
+	time.AfterFunc(d, func() {
+		if h := e.handler.Load(); h != nil {
+			(*h).Completions()
+		}
+	})
 }
 
 func newJitter(seed uint64) *jitter {
@@ -24,6 +41,11 @@ func newJitter(seed uint64) *jitter {
 
 // poll never reports an empty CQ while it holds a completion.
 func (j *jitter) poll(qp verbs.QP, out []verbs.Completion) (n int, busy bool, err error) {
+	for j.late.Len() > 0 && !time.Now().Before(j.late.At(0).due) {
+		if err := qp.Post(nil, []verbs.SendWR{j.late.Pop().wr}); err != nil {
+			return 0, false, err
+		}
+	}
 	out = out[:1+j.random.IntN(len(out))]
 	polled, busy, err := qp.Poll(out)
 	for _, c := range out[:polled] {

@@ -24,11 +24,22 @@ type Profile struct {
 	// CopiesViews puts each message in the posted buffer, as a DMA engine does.
 	CopiesViews bool
 	// JitterSeed, if not zero, seeds timing that the verbs allow and that quiet
-	// machines rarely show: short polls, send completions held behind receives, and
-	// a pause between the last poll and arming.
+	// machines rarely show: short polls, send completions held behind receives, a
+	// pause between the last poll and arming, READs that land late, and data that
+	// comes before Established.
 	JitterSeed uint64
 
-	// EditLimits changes what the device says of itself, and nothing that it does.
+	// PostAfterError is the fate of work that is posted to a QP in the error state.
+	PostAfterError Fate
+	// NoFlush loses the completions of the work that a failed QP holds.
+	NoFlush bool
+	// GarbageInErrors fills the undefined fields of failed completions.
+	GarbageInErrors bool
+	// StaleAfterDestroy delivers a completion event and a fatal one after Destroy.
+	StaleAfterDestroy bool
+
+	// EditLimits changes what the device says of itself. It then refuses the windows
+	// that it lacks and, as iWARP, a READ whose target is not remotely writable.
 	EditLimits func(*verbs.Limits)
 	// EditPort changes what each port says of itself.
 	EditPort func(*verbs.PortInfo)
@@ -41,6 +52,16 @@ type Profile struct {
 	// context says.
 	OpeningHangs bool
 }
+
+// A Fate is what becomes of a work request.
+type Fate uint8
+
+// The kinds of Fate.
+const (
+	Flushes Fate = iota
+	Fails
+	Vanishes
+)
 
 // NoInline is the InlineLimit of a device that cannot send inline.
 const NoInline = -1

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -17,10 +18,13 @@ type Provider struct {
 	profile  Profile
 	released chan struct{}
 	release  sync.Once
+	failing  atomic.Pointer[string]
+	removed  atomic.Bool
 
 	// mu guards the fields below.
 	mu         sync.Mutex
 	endpoints  []*Endpoint
+	listeners  []verbs.ListenHandler
 	readDepths []int
 	violations []error
 }
@@ -54,8 +58,9 @@ func (p *Provider) ReadDepths() []int {
 	return slices.Clone(p.readDepths)
 }
 
-// Violations reports each post that went beyond what was granted, or that could
-// have overrun a CQ. Those posts failed as well.
+// Violations reports each call that some device would punish: a post that went
+// beyond what was granted, could have overrun a CQ or was empty, and any use of a
+// destroyed QP. Those calls failed as well.
 func (p *Provider) Violations() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -99,6 +104,9 @@ func (p *Provider) Query(name string) (verbs.DeviceInfo, error) {
 // Resolve implements verbs.Provider.
 func (p *Provider) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
 	p.hangIf(p.profile.OpeningHangs)
+	if err := p.step("Resolve"); err != nil {
+		return nil, err
+	}
 	ep, err := p.inner.Resolve(ctx, local, remote)
 	if err != nil {
 		return nil, err
@@ -113,6 +121,9 @@ func (p *Provider) wrap(ep verbs.Endpoint) *Endpoint {
 // Bind implements verbs.Provider.
 func (p *Provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
 	p.hangIf(p.profile.OpeningHangs)
+	if err := p.step("Bind"); err != nil {
+		return nil, err
+	}
 	l, err := p.inner.Bind(addr, v6only)
 	if err != nil {
 		return nil, err
@@ -131,7 +142,7 @@ func (l listener) Port() (verbs.PortInfo, bool, error) {
 }
 
 func (l listener) Listen(h verbs.ListenHandler) error {
-	return l.Listener.Listen(listenHandler{h, l.provider})
+	return l.Listener.Listen(listenHandler{record(l.provider, &l.provider.listeners, h), l.provider})
 }
 
 type listenHandler struct {
@@ -146,7 +157,14 @@ func (h listenHandler) Request(ep verbs.Endpoint, peer verbs.ConnParams) {
 // A device is a value, so that those of two endpoints compare equal.
 type device struct {
 	verbs.Device
-	profile *Profile
+	provider *Provider
 }
 
-func (d device) Limits() verbs.Limits { return d.profile.limits(d.Device.Limits()) }
+func (d device) Limits() verbs.Limits { return d.provider.profile.limits(d.Device.Limits()) }
+
+func (d device) Register(mem []byte, access verbs.Access) (*verbs.Region, error) {
+	if err := d.provider.step("Register"); err != nil {
+		return nil, err
+	}
+	return d.Device.Register(mem, access)
+}

@@ -1,6 +1,7 @@
 package faulty
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"syscall"
@@ -15,6 +16,7 @@ type qp struct {
 	verbs.QP
 	endpoint *Endpoint
 	caps     verbs.Caps
+	limits   verbs.Limits
 
 	lastNumber uint64
 	recvs      fifo.Queue[verbs.RecvWR]
@@ -38,6 +40,17 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		p := q.endpoint.provider
 		return record(p, &p.violations, err)
 	}
+	if err := q.endpoint.provider.step("Post"); err != nil {
+		return err
+	}
+	if q.failed || q.endpoint.broken.Load() != 0 {
+		switch q.endpoint.provider.profile.PostAfterError {
+		case Fails:
+			return fmt.Errorf("posting to a failed QP: %w", syscall.EINVAL)
+		case Vanishes:
+			return nil
+		}
+	}
 	recvs = slices.Clone(recvs)
 	for i := range recvs {
 		q.recvs.Push(recvs[i])
@@ -49,11 +62,16 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		q.sends = append(q.sends, slot{q.lastNumber, wr.ID, wr.Signal})
 		wr.ID = q.lastNumber
 		switch {
-		case q.failed || q.endpoint.silent.Load():
+		case q.failed || q.endpoint.silent.Load() || q.endpoint.broken.Load() != 0:
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.Flushed})
 		case wr.Op == verbs.OpRead && q.endpoint.readsFail.Load():
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.RetryExceeded})
+		case wr.Op == verbs.OpRead && q.limits.IWARP && wr.Region.Access&verbs.RemoteWrite == 0:
+			q.failed = true
+			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.LocalAccessError})
+		case wr.Op == verbs.OpRead && q.jitter != nil:
+			q.jitter.delay(wr, q.endpoint)
 		default:
 			passed = append(passed, wr)
 		}
@@ -61,10 +79,14 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	return q.QP.Post(recvs, passed)
 }
 
+var errDestroyed = errors.New("a QP was used after it was destroyed")
+
 // admit counts unsignalled sends against the CQ too, because a flush completes them.
 func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	nr, ns := q.recvs.Len()+len(recvs), len(q.sends)+len(sends)
 	switch {
+	case q.endpoint.destroyed.Load():
+		return errDestroyed
 	case nr > q.caps.RecvDepth:
 		return fmt.Errorf("%d receives in a queue of %d: %w", nr, q.caps.RecvDepth, syscall.ENOMEM)
 	case ns > q.caps.SendDepth:
@@ -75,14 +97,23 @@ func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	for _, wr := range sends {
 		if size := len(wr.Buf) + len(wr.Tail); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
 			return fmt.Errorf("%d bytes inline, where %d were granted: %w", size, q.caps.InlineSize, syscall.EINVAL)
+		} else if size == 0 {
+			return fmt.Errorf("an empty message, which some devices drop: %w", syscall.EINVAL)
 		}
 	}
 	return nil
 }
 
 func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
-	if q.endpoint.silent.Load() && !q.endpoint.disconnected.Load() {
+	e := q.endpoint
+	switch status := verbs.Status(e.broken.Load()); {
+	case e.destroyed.Load():
+		return 0, false, record(e.provider, &e.provider.violations, errDestroyed)
+	case e.disconnected.Load():
+	case e.silent.Load():
 		return 0, false, nil
+	case status != verbs.Success:
+		return q.pollBroken(out, status)
 	}
 	if q.jitter != nil {
 		n, busy, err = q.jitter.poll(q.QP, out)
@@ -94,6 +125,9 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	}
 	kept := out[:0]
 	for _, c := range out[:n] {
+		if c = q.spoil(c); c.Status == verbs.Flushed && e.provider.profile.NoFlush {
+			continue
+		}
 		if c.ID == recvNumber {
 			kept = append(kept, q.endRecv(c))
 		} else if id, held := q.endSend(c.ID); held {
@@ -104,7 +138,17 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	return len(kept), busy || n > 0, err
 }
 
+func (q *qp) NewWindow() (*verbs.Window, error) {
+	if q.limits.Windows == verbs.NoWindows {
+		return nil, fmt.Errorf("allocating a window: %w", syscall.EOPNOTSUPP)
+	}
+	return q.QP.NewWindow()
+}
+
 func (q *qp) Arm() error {
+	if err := q.endpoint.provider.step("Arm"); err != nil {
+		return err
+	}
 	if q.jitter != nil {
 		q.jitter.pause()
 	}
@@ -114,7 +158,7 @@ func (q *qp) Arm() error {
 func (q *qp) endRecv(c verbs.Completion) verbs.Completion {
 	wr := q.recvs.Pop()
 	c.ID = wr.ID
-	if c.View != nil && q.endpoint.provider.profile.CopiesViews {
+	if c.Status == verbs.Success && c.View != nil && q.endpoint.provider.profile.CopiesViews {
 		copy(wr.Buf, c.View)
 		c.View = nil
 	}

@@ -37,6 +37,9 @@ func newQP() *qp {
 
 func post(t *testing.T, q *qp, sends ...verbs.SendWR) {
 	t.Helper()
+	for i := range sends {
+		sends[i].Buf = []byte{0}
+	}
 	if err := q.Post(nil, sends); err != nil {
 		t.Fatal(err)
 	}

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -88,4 +90,33 @@ func TestABI(t *testing.T) {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	t.Logf("%d assertions hold", strings.Count(source, "_Static_assert"))
+}
+
+// Providers report a failed post in three ways, and no software device in the second.
+func TestEveryStyleOfFailureGivesAnErrno(t *testing.T) {
+	const source = `
+#include "shim.c"
+static int style;
+static int fail(void) { if (style == 2) errno = ENOMEM; return style == 0 ? ENOMEM : style == 1 ? -ENOMEM : -1; }
+static int post_send(struct sl_ibv_qp *q, struct sl_ibv_send_wr *w, struct sl_ibv_send_wr **b) { return fail(); }
+static int post_recv(struct sl_ibv_qp *q, struct sl_ibv_recv_wr *w, struct sl_ibv_recv_wr **b) { return fail(); }
+static int arm(struct sl_ibv_cq *q, int s) { return fail(); }
+int main(void) {
+	struct sl_ibv_context context = {.post_send = post_send, .post_recv = post_recv, .req_notify_cq = arm};
+	struct sl_ibv_qp qp = {.context = &context};
+	struct sl_ibv_cq cq = {.context = &context};
+	struct sl_ibv_send_wr send;
+	struct sl_ibv_recv_wr recv;
+	for (style = 0; style < 3; style++) printf("%d %d %d ", sl_post(&qp, NULL, &send), sl_post(&qp, &recv, NULL), sl_arm(&cq));
+}`
+	program := filepath.Join(t.TempDir(), "styles")
+	build := exec.Command("cc", "-I.", "-o", program, "-xc", "-", "-ldl")
+	build.Stdin = strings.NewReader(source)
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	out, err := exec.Command(program).Output()
+	if want := strings.Repeat(fmt.Sprint(int(syscall.ENOMEM), " "), 9); err != nil || string(out) != want {
+		t.Errorf("got %q, %v; want %q", out, err, want)
+	}
 }

@@ -36,16 +36,30 @@ func (in *inbound) currentWindow() uint64 {
 	return in.window
 }
 
+// FirstWindow is what a handshake grants of a window. The limit then runs twice
+// as fast as the bytes arrive, so that idle connections cannot together be
+// promised far more than maxUnread.
+func FirstWindow(window int) int { return min(window, firstWindow) }
+
+const firstWindow = 128 << 10
+
+// wanted returns the limit that is due, and the span that it is measured against.
+func (in *inbound) wanted() (limit, span uint64) {
+	window, ahead := in.currentWindow(), in.arrived+firstWindow
+	return min(in.consumed+window, in.arrived+ahead), min(window, ahead)
+}
+
 // grant returns the limit for a header. A limit is never taken back.
 func (in *inbound) grant() uint32 {
-	in.limit = max(in.limit, in.consumed+in.currentWindow())
+	limit, _ := in.wanted()
+	in.limit = max(in.limit, limit)
 	return uint32(in.limit)
 }
 
 // grantDue reports whether the limit has moved far enough to be worth a frame.
 func (in *inbound) grantDue() bool {
-	window := in.currentWindow()
-	return in.consumed+window >= in.limit+window/4
+	limit, span := in.wanted()
+	return limit >= in.limit+span/4
 }
 
 func (s *Stream) dataArrived(size int) error {

@@ -49,10 +49,17 @@ type end struct {
 
 func newEnd(t *testing.T, r *rand.Rand) (*end, context.Context, conn.Config) {
 	e := &end{toWrite: r.IntN(pick(r, 100, 20<<10, 300<<10, len(content())))}
-	e.device = faulty.Wrap(testenv.Current().Provider(t), faulty.Profile{
-		InlineLimit: pick(r, 0, 0, faulty.NoInline, 48, 96), CQDepthLimit: pick(r, 0, 0, 4, 9),
-		CopiesViews: r.IntN(2) == 0, JitterSeed: pick(r, 0, r.Uint64()),
-	})
+	profile := faulty.Devices[pick(r, "", "", "", "mlx5", "irdma", "bnxt_re", "erdma", "cxgb4")]
+	profile.CQDepthLimit, profile.JitterSeed = pick(r, 0, 0, 4, 9), pick(r, 0, r.Uint64())
+	// An iWARP dialer waits for an answer that only an iWARP listener gives at once.
+	if edit := profile.EditLimits; edit != nil {
+		profile.EditLimits = func(l *verbs.Limits) {
+			iwarp := l.IWARP
+			edit(l)
+			l.IWARP = iwarp
+		}
+	}
+	e.device = faulty.Wrap(testenv.Current().Provider(t), profile)
 	// Pings are off, because they would hide a lost wake-up.
 	cfg := conn.Config{
 		LivenessTimeout: -1, CloseTimeout: testenv.Patience,
@@ -136,11 +143,36 @@ var faults = []fault{
 		_ = e.Close()
 	}},
 	{"events", false, func(e *end, r *rand.Rand) {
-		kinds := []verbs.EventKind{verbs.Disconnected, verbs.Unreachable, verbs.Rejected, verbs.Fatal, verbs.Established}
-		for _, i := range r.Perm(len(kinds)) {
-			e.device.Endpoints()[0].Inject(verbs.Event{Kind: kinds[i], Err: fmt.Errorf("event %d", i)})
-		}
+		strikeInAnyOrder(e, r, nil)
 	}},
+	// The Close may come first, and end the stream in order.
+	{"events and Close", false, func(e *end, r *rand.Rand) {
+		strikeInAnyOrder(e, r, func() { _ = e.Close() })
+	}},
+	{"error completion", false, func(e *end, r *rand.Rand) {
+		e.device.Endpoints()[0].Break(pick(r, verbs.RetryExceeded, verbs.Flushed, verbs.LocalQPError))
+	}},
+	{"removal", false, func(e *end, _ *rand.Rand) { e.device.Remove() }},
+}
+
+func strikeInAnyOrder(e *end, r *rand.Rand, also func()) {
+	ep := e.device.Endpoints()[0]
+	blows := []func(){func() { ep.Break(verbs.RetryExceeded) }}
+	for _, kind := range []verbs.EventKind{verbs.Disconnected, verbs.Unreachable, verbs.Rejected, verbs.Fatal, verbs.Established} {
+		blows = append(blows, func() { ep.Inject(verbs.Event{Kind: kind, Err: fmt.Errorf("event %d", kind)}) })
+	}
+	if also != nil {
+		blows = append(blows, also)
+	}
+	var wg sync.WaitGroup
+	for _, i := range r.Perm(len(blows)) {
+		if r.IntN(2) == 0 {
+			blows[i]()
+		} else {
+			wg.Go(blows[i])
+		}
+	}
+	wg.Wait()
 }
 
 func TestSchedules(t *testing.T) {
@@ -207,6 +239,10 @@ func connectEnds(t *testing.T, r *rand.Rand) (a, b *end) {
 		return c.(*conn.Conn)
 	}
 	a.Conn = keep((&conn.Dialer{Config: dialConfig}).DialContext(dialCtx, fabric.Network, l.Addr().String()))
+	// These bytes may reach the listener before it hears that the connection stands.
+	if a.written, err = a.Write(content()[:min(a.toWrite, 500)]); err != nil {
+		t.Fatal(err)
+	}
 	b.Conn = keep(l.Accept())
 	return a, b
 }
@@ -218,7 +254,7 @@ func judge(from, to *end, f fault, victim *end) error {
 	}
 	state := fmt.Sprintf("wrote %d of %d (%v), read %d (%v)", from.written, from.toWrite, from.writeErr, to.read, to.readErr)
 	struck := f.strike != nil
-	closedInOrder := from.writeErr == nil || struck && f.orderly && victim == from
+	closedInOrder := from.writeErr == nil || struck && victim == from && (f.orderly || f.name == "events and Close")
 	switch {
 	case to.read > from.written:
 		return errors.New("more was read than written: " + state)

@@ -57,11 +57,11 @@ type side struct {
 	deadline deadline
 }
 
-// New starts a stream on link, whose handshake offered cfg.Window.
+// New starts a stream on link, whose handshake offered FirstWindow(cfg.Window).
 func New(link *cm.Link, cfg Config) *Stream {
 	s := &Stream{q: link.QP, cfg: cfg}
 	s.turn.L = s.q
-	s.in.window, s.in.limit = uint64(cfg.Window), uint64(cfg.Window)
+	s.in.window, s.in.limit = uint64(cfg.Window), uint64(FirstWindow(cfg.Window))
 	s.out.limit = uint64(link.Window)
 	s.end.linger, s.live.timeout = cfg.CloseTimeout, DefaultLiveness
 	s.q.Lock()

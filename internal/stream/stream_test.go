@@ -27,7 +27,7 @@ func misinformed(t *testing.T, lie func(*cm.Link)) (s *stream.Stream, honest *co
 	}
 	defer l.Close()
 	link, err := cm.Dial(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(l.Addr().String()), cm.Config{
-		Provider: faulty.Wrap(fabric.Provider(t), faulty.Profile{InlineLimit: 48}), Window: 1 << 20,
+		Provider: faulty.Wrap(fabric.Provider(t), faulty.Profile{InlineLimit: 48}), Window: stream.FirstWindow(1 << 20),
 		Queues: rcqp.Config{RecvDepth: 16, SendDepth: 16, Pool: pool.Default()},
 	})
 	if err != nil {

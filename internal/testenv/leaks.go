@@ -35,6 +35,10 @@ func Main(m *testing.M) {
 			code = 1
 		}
 	}
+	if model != nil && model.Violations() != nil {
+		fmt.Fprintln(os.Stderr, "FAIL: the device was misused:", model.Violations())
+		code = 1
+	}
 	os.Exit(code)
 }
 

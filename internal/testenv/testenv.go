@@ -3,12 +3,14 @@ package testenv
 
 import (
 	"context"
+	"log"
 	"net"
 	"os"
 	"testing"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -30,6 +32,35 @@ func Current() Fabric {
 
 // InVM reports whether the test runs in the emulated guest, which is slow.
 func InVM() bool { return Current().Network == "rdma" }
+
+// model is the card of faulty.Devices that SLUICE_TEST_DEVICE names. It then
+// stands between shm and every connection of the process.
+var model = func() *faulty.Provider {
+	name := os.Getenv("SLUICE_TEST_DEVICE")
+	if name == "" {
+		return nil
+	}
+	profile, known := faulty.Devices[name]
+	shm, err := backend.SHM(context.Background())
+	if !known || err != nil {
+		log.Fatalf("SLUICE_TEST_DEVICE=%s is not in faulty.Devices, or there is no shm (%v)", name, err)
+	}
+	p := faulty.Wrap(shm, profile)
+	backend.ForAll.SHM = p
+	return p
+}()
+
+// Modelled reports whether shm has the limits and faults of a card.
+func Modelled() bool { return model != nil }
+
+// ConfinesKeys reports whether the device can tie a key to one connection.
+func ConfinesKeys() bool {
+	if model != nil {
+		info, _ := model.Query("shm")
+		return info.Limits.Windows != verbs.NoWindows
+	}
+	return Current().Name != "siw"
+}
 
 // AnyPort returns an address to listen on.
 func (f Fabric) AnyPort() string { return net.JoinHostPort(f.Host, "0") }

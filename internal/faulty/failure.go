@@ -1,0 +1,72 @@
+package faulty
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// Steps names the calls that FailStep can make fail.
+var Steps = []string{"Resolve", "Register", "CreateCQ", "CreateQP", "Post", "Connect", "Accept", "Arm"}
+
+// FailStep makes every call of that name fail with ENOMEM, until it is called with another.
+func (p *Provider) FailStep(name string) { p.failing.Store(&name) }
+
+// ErrRemoved is the cause that Remove gives.
+var ErrRemoved = fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
+
+func (p *Provider) step(name string) error {
+	if p.removed.Load() {
+		return ErrRemoved
+	}
+	if failing := p.failing.Load(); failing != nil && *failing == name {
+		return fmt.Errorf("%s: %w", name, syscall.ENOMEM)
+	}
+	return nil
+}
+
+// Remove takes the device away from under its listeners and connections.
+func (p *Provider) Remove() {
+	p.removed.Store(true)
+	for _, e := range p.Endpoints() {
+		e.Inject(verbs.Event{Kind: verbs.Fatal, Err: ErrRemoved})
+	}
+	p.mu.Lock()
+	listeners := p.listeners
+	p.listeners = nil
+	p.mu.Unlock()
+	for _, h := range listeners {
+		h.Failed(ErrRemoved)
+	}
+}
+
+// Break moves the QP to the error state. Its oldest receive completes with status.
+func (e *Endpoint) Break(status verbs.Status) {
+	e.broken.Store(uint32(status))
+	if h := e.handler.Load(); h != nil {
+		(*h).Completions()
+	}
+}
+
+// pollBroken reports the failure, and leaves the flush to Disconnect.
+func (q *qp) pollBroken(out []verbs.Completion, status verbs.Status) (n int, busy bool, err error) {
+	switch {
+	case q.failed:
+		return 0, false, nil
+	case q.recvs.Len() == 0:
+		return 0, false, errors.New("the device failed the queue pair")
+	}
+	q.failed = true
+	out[0] = q.spoil(verbs.Completion{ID: (*q.recvs.At(0)).ID, Status: status})
+	return 1, true, nil
+}
+
+// spoil fills the fields that a failed completion leaves undefined.
+func (q *qp) spoil(c verbs.Completion) verbs.Completion {
+	if c.Status != verbs.Success && q.endpoint.provider.profile.GarbageInErrors {
+		c.Size, c.View = 0x7eadbeef, []byte("this is not a message from the peer")
+	}
+	return c
+}

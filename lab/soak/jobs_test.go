@@ -1,0 +1,194 @@
+//go:build linux
+
+package soak
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+	"github.com/sluice-rdma/sluice/rpc"
+)
+
+// A world is an echo server and an RPC server, with one lasting connection to each.
+type world struct {
+	fabric      testenv.Fabric
+	provider    verbs.Provider
+	echo, calls string
+	stream      net.Conn
+	client      *rpc.Client
+	noise       []byte
+	checked     atomic.Int64
+}
+
+var rpcConfig = rpc.Config{Checksum: true, TrustPeers: true, StallTimeout: testenv.Patience}
+
+func newWorld(t *testing.T) *world {
+	must := func(err error) {
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	w := &world{fabric: testenv.Current(), provider: testenv.Current().Provider(t), noise: make([]byte, 4<<20)}
+	_, _ = rand.NewChaCha8([32]byte{}).Read(w.noise)
+	listen := func(address *string) net.Listener {
+		l, err := conn.Listen(w.fabric.Network, w.fabric.AnyPort())
+		must(err)
+		t.Cleanup(func() { _ = l.Close() })
+		*address = l.Addr().String()
+		return l
+	}
+	go echoAll(listen(&w.echo))
+	server := rpc.NewServer(&rpc.ServerConfig{Config: rpcConfig})
+	server.HandleFunc("echo", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
+	go server.Serve(listen(&w.calls)) //nolint:errcheck // its failure fails the calls
+	var streamErr, clientErr error
+	w.stream, streamErr = conn.Dial(w.fabric.Network, w.echo)
+	w.client, clientErr = rpc.Dial(t.Context(), w.fabric.Network, w.calls, &rpc.ClientConfig{Config: rpcConfig})
+	must(errors.Join(streamErr, clientErr))
+	t.Cleanup(func() { must(errors.Join(w.stream.Close(), w.client.Close(), server.Close())) })
+	return w
+}
+
+func echoAll(l net.Listener) {
+	for {
+		c, err := l.Accept()
+		if err != nil {
+			return
+		}
+		go func() {
+			defer c.Close()
+			if _, err := io.Copy(c, c); err != nil {
+				_ = c.(*conn.Conn).SetLinger(0)
+			}
+		}()
+	}
+}
+
+func (w *world) someBytes(r *rand.Rand) []byte {
+	n := r.IntN([]int{100, 100, 4 << 10, 100 << 10, 2 << 20}[r.IntN(5)])
+	return w.noise[r.IntN(len(w.noise)-n):][:n]
+}
+
+var errWrongBytes = errors.New("a wrong byte came back")
+
+func (w *world) check(got, sent []byte) error {
+	if w.checked.Add(int64(len(got))); !bytes.HasPrefix(sent, got) {
+		return errWrongBytes
+	}
+	return nil
+}
+
+func (w *world) roundTrip(r *rand.Rand, c net.Conn) error {
+	sent, step := w.someBytes(r), 1+r.IntN(128<<10)
+	written := make(chan error, 1)
+	go func() {
+		var err error
+		for rest := sent; len(rest) > 0 && err == nil; rest = rest[min(len(rest), step):] {
+			_, err = c.Write(rest[:min(len(rest), step)])
+		}
+		written <- err
+	}()
+	got := make([]byte, len(sent))
+	n, err := io.ReadFull(c, got)
+	return errors.Join(err, <-written, w.check(got[:n], sent))
+}
+
+func (w *world) useLastingStream(r *rand.Rand) error { return w.roundTrip(r, w.stream) }
+
+func (w *world) churn(r *rand.Rand) error {
+	d := conn.Dialer{Config: conn.Config{RecvDepth: 3 + r.IntN(20), SendDepth: 1 + r.IntN(20)}}
+	c, err := d.Dial(w.fabric.Network, w.echo)
+	if err != nil {
+		return err
+	}
+	err = errors.Join(w.roundTrip(r, c), c.(*conn.Conn).CloseWrite())
+	rest, endErr := io.ReadAll(c)
+	return errors.Join(err, endErr, w.check(rest, nil), c.Close())
+}
+
+// doomed dials on a device of its own, and breaks the connection a moment later.
+func (w *world) doomed(r *rand.Rand, address string) (net.Conn, error) {
+	profile := faulty.Devices["mlx5"]
+	profile.JitterSeed = r.Uint64()
+	device := faulty.Wrap(w.provider, profile)
+	ctx := backend.With(context.Background(), backend.Override{RDMA: device, SHM: device, Pool: pool.New(4 << 20)})
+	c, err := conn.DialContext(ctx, w.fabric.Network, address)
+	if err == nil {
+		time.AfterFunc(time.Duration(r.IntN(20000))*time.Microsecond, []func(){
+			device.Remove,
+			func() { device.Endpoints()[0].Break(verbs.RetryExceeded) },
+			func() { _, _ = c.(*conn.Conn).SetLinger(0), c.Close() },
+		}[r.IntN(3)])
+	}
+	return c, err
+}
+
+func (w *world) breakStream(r *rand.Rand) error {
+	c, err := w.doomed(r, w.echo)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	for err == nil {
+		err = w.roundTrip(r, c)
+	}
+	if errors.Is(err, errWrongBytes) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return err
+	}
+	return nil
+}
+
+func (w *world) call(r *rand.Rand) error { return w.callOn(r, w.client) }
+
+func (w *world) callOn(r *rand.Rand, c *rpc.Client) (err error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if r.IntN(10) == 0 {
+		defer time.AfterFunc(time.Duration(r.IntN(2000))*time.Microsecond, cancel).Stop()
+	}
+	sent := w.someBytes(r)
+	got := make([]byte, len(sent))
+	if r.IntN(2) == 0 {
+		got, err = c.Call(ctx, "echo", sent)
+	} else {
+		_, err = c.CallBuffers(ctx, "echo", rpc.Message{Body: [][]byte{sent}}, [][]byte{got})
+	}
+	switch {
+	case err == nil && len(got) == len(sent):
+		return w.check(got, sent)
+	case err == nil:
+		return errWrongBytes
+	case ctx.Err() != nil && rpc.CodeOf(err) == rpc.Canceled:
+		return nil
+	}
+	return err
+}
+
+func (w *world) breakClient(r *rand.Rand) error {
+	c, err := w.doomed(r, w.calls)
+	if err != nil {
+		return err
+	}
+	client := rpc.NewClient(c, &rpc.ClientConfig{Config: rpcConfig})
+	defer client.Close()
+	for err == nil {
+		err = w.callOn(r, client)
+	}
+	if rpc.CodeOf(err) != rpc.Unavailable {
+		return err
+	}
+	return nil
+}
