@@ -13,7 +13,7 @@ func TestSizesInEveryForm(t *testing.T) {
 		if on.name != secure.name && !testenv.InVM() {
 			sizes = append(sizes, 4*kib-52, 64*kib-1, 256*kib, mib-1, mib, 2*mib+17)
 		}
-		trust := rpc.Config{TrustPeers: fabric.name == "siw"}
+		trust := rpc.Config{TrustPeers: !testenv.ConfinesKeys()}
 		s := on.serve(t, &rpc.ServerConfig{Config: trust})
 		c := s.client(t, &rpc.ClientConfig{Config: trust})
 		var total uint64

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -40,6 +41,10 @@ type endpoint struct {
 	cq          *C.struct_sl_ibv_cq
 	qp          *qp
 	handler     verbs.Handler // guarded by mu
+
+	peerLeft atomic.Bool
+	// postponed says that the peer is to be told later; see linkdown.go.
+	postponed bool
 }
 
 func (provider) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
@@ -123,10 +128,12 @@ func (e *endpoint) cmEvent(ev cmEvent) {
 	case C.SL_RDMA_CM_EVENT_ESTABLISHED:
 		e.deliver(verbs.Event{Kind: verbs.Established, Private: ev.params.Private})
 	case C.SL_RDMA_CM_EVENT_REJECTED:
+		e.peerLeft.Store(true)
 		e.deliver(verbs.Event{Kind: verbs.Rejected, Private: ev.params.Private, Err: ev.cause()})
 	case C.SL_RDMA_CM_EVENT_UNREACHABLE, C.SL_RDMA_CM_EVENT_CONNECT_ERROR:
 		e.deliver(verbs.Event{Kind: verbs.Unreachable, Err: ev.cause()})
 	case C.SL_RDMA_CM_EVENT_DISCONNECTED:
+		e.peerLeft.Store(true)
 		e.deliver(verbs.Event{Kind: verbs.Disconnected, Err: verbs.ErrDisconnected})
 	case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
 		e.stepDone(ev.cause())
@@ -259,7 +266,9 @@ func (e *endpoint) Disconnect() {
 	if e.qp == nil {
 		return
 	}
-	C.sl_rdma_disconnect(e.id)
+	if e.postponed = e.postponed || e.linkInDoubt(); !e.postponed {
+		C.sl_rdma_disconnect(e.id)
+	}
 	// On iWARP, and before the handshake ends, that left the QP working.
 	attr := C.struct_sl_ibv_qp_attr{qp_state: C.SL_IBV_QPS_ERR}
 	C.sl_ibv_modify_qp(e.id.qp, &attr, C.SL_IBV_QP_STATE)
@@ -285,6 +294,10 @@ func (e *endpoint) Destroy() (err error) {
 		C.sl_ibv_destroy_comp_channel(e.compChannel)
 		e.compChannel = nil
 	}
-	e.close()
+	if e.postponed {
+		e.closeWhenLinkIsUp()
+	} else {
+		e.close()
+	}
 	return err
 }

@@ -42,6 +42,8 @@ type qp struct {
 	cq *C.struct_sl_ibv_cq
 	pd *C.struct_sl_ibv_pd
 	b  *batch
+	// firstFailure is the status of the first completion that failed.
+	firstFailure verbs.Status
 }
 
 func newQP(raw *C.struct_sl_ibv_qp, cq *C.struct_sl_ibv_cq, pd *C.struct_sl_ibv_pd) *qp {
@@ -127,6 +129,9 @@ func (q *qp) Poll(out []verbs.Completion) (int, bool, error) {
 	for i := range n {
 		wc := &q.b.wcs[i]
 		out[i] = verbs.Completion{ID: uint64(wc.wr_id), Status: verbs.Status(wc.status), Vendor: uint32(wc.vendor_err), Size: int(wc.byte_len)}
+		if q.firstFailure == verbs.Success {
+			q.firstFailure = out[i].Status
+		}
 	}
 	return n, n > 0, nil
 }

@@ -4,6 +4,8 @@ package faults
 
 import (
 	"errors"
+	"os"
+	"os/exec"
 	"testing"
 	"time"
 
@@ -16,7 +18,8 @@ var impatient = conn.Config{LivenessTimeout: 3 * time.Second, WindowSize: 256 <<
 func TestLossDelayAndReordering(t *testing.T) {
 	inVM(t)
 	a, b := pairAcross(t, conn.Config{})
-	damageCable(t, "loss 1% delay 1ms 200us reorder 2%")
+	// With jitter nearly every packet is out of order, and Soft-RoCE itself gives up.
+	damageCable(t, "loss 1% delay 1ms reorder 2%")
 	must(t, exchange(a, b, length(512<<10, 16<<20)))
 	for range length(20, 500) {
 		must(t, exchange(a, b, 100))
@@ -58,28 +61,45 @@ func TestCutCable(t *testing.T) {
 	mend()
 }
 
+// switched joins two more devices through a bridge, whose ports can take their
+// links down. Soft-RoCE never recovers once its own interface has been set down.
+const switched = `modprobe bridge
+	ip link add switch up type bridge
+	for i in 2 3; do
+		ip link add veth$i address 02:00:00:00:00:0$i mtu 9000 type veth peer name port$i mtu 9000
+		ip link set port$i master switch up
+		ip addr add 198.51.100.$i/24 dev veth$i
+		echo 1 >/proc/sys/net/ipv4/conf/veth$i/accept_local
+		ip link set veth$i up
+		ip neigh add 198.51.100.$((5 - i)) lladdr 02:00:00:00:00:0$((5 - i)) dev veth$i
+		ip route add 198.51.100.0/24 dev veth$i table 10$i
+		ip rule add pref 1$i iif lo from 198.51.100.$i to 198.51.100.$((5 - i)) table 10$i
+		rdma link add rdma$i type $VM_FABRIC netdev veth$i
+	done`
+
 func TestLinkDownAndUpAgain(t *testing.T) {
-	inVM(t)
+	// The devices can be removed only after the process that used them has ended.
+	if inVM(t); os.Getenv("RDMA_ADDR") != "198.51.100.2" {
+		shell(t, switched)
+		defer shell(t, "for i in 2 3; do rdma link del rdma$i; ip rule del pref 1$i; ip link del veth$i; done; ip link del switch")
+		child := exec.Command("/proc/self/exe", "-test.v", "-test.timeout=2m", "-test.run", t.Name())
+		child.Env = append(os.Environ(), "RDMA_ADDR=198.51.100.2", "RDMA_PEER_ADDR=198.51.100.3")
+		out, err := child.CombinedOutput()
+		t.Logf("%s", out)
+		must(t, err)
+		return
+	}
 	l := listen(t, impatient)
 	a, b := adopt(t)(dialAcross(l.Addr().String(), impatient)), adopt(t)(l.Accept())
 	must(t, exchange(a, b, 300<<10))
 	writing, reading := spawn(func() error { return writeForever(a) }), spawn(func() error { return readForever(b) })
 
-	shell(t, "ip link set veth1 down")
+	shell(t, "for i in 2 3; do ip link set port$i down; done")
 	down := time.Now()
 	wantLost(t, "the Write", writing, down)
 	wantLost(t, "the Read", reading, down)
-	if c, err := dialAcross(l.Addr().String(), impatient); err == nil {
-		t.Error("a dial succeeded with the link down", c.Close())
-	} else {
-		t.Log(err)
-	}
 
-	// The kernel drops an interface's routes and neighbours with it.
-	shell(t, `ip link set veth1 up
-		ip neigh replace $RDMA_ADDR lladdr 02:00:00:00:00:01 dev veth1
-		ip neigh replace $RDMA_PEER_ADDR lladdr 02:00:00:00:00:02 dev veth0
-		ip route replace 192.0.2.0/24 dev veth1 table 101`)
+	shell(t, "for i in 2 3; do ip link set port$i up; done")
 	testenv.Eventually(t, func() error {
 		c, err := dialAcross(l.Addr().String(), impatient) // the port comes up a moment later
 		if err != nil {

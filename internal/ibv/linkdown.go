@@ -1,0 +1,40 @@
+//go:build linux && cgo
+
+package ibv
+
+import (
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// If Soft-RoCE cannot send one message of the connection manager, it fails the QP
+// that carries them all, and the host can make no connection until the device is
+// added anew. So while its link is down, the message that ends a connection waits.
+
+// linkSettle outlasts the kernel's delay in reporting that a carrier is lost.
+const linkSettle = 1500 * time.Millisecond
+
+func (e *endpoint) linkInDoubt() bool {
+	if l := e.dev.limits; !l.KernelDriven || l.IWARP || e.peerLeft.Load() {
+		return false
+	}
+	// That is how a send fails when the interface refuses it.
+	refused := e.qp.firstFailure == verbs.Flushed || e.qp.firstFailure == verbs.LocalQPError
+	return refused || e.linkDown()
+}
+
+func (e *endpoint) linkDown() bool {
+	port, err := e.Port()
+	return err == nil && port.State == verbs.PortDown
+}
+
+func (e *endpoint) closeWhenLinkIsUp() {
+	time.AfterFunc(linkSettle, func() {
+		if e.linkDown() {
+			e.closeWhenLinkIsUp()
+		} else {
+			e.close()
+		}
+	})
+}
