@@ -34,7 +34,7 @@ test-devices:
 
 fuzz:
 	grep -ro --include='*_test.go' '^func Fuzz\w*' . | sed 's|/[^/]*:func | |' | \
-		xargs -n 2 sh -c 'go test -run None -fuzz "^$$1$$" -fuzztime $(FUZZ) $$0 || exit 255'
+		xargs -n 2 sh -c 'go test -run None -fuzz "^$$1$$" -fuzztime $(FUZZ) -fuzzminimizetime 1s $$0 || exit 255'
 
 soak:
 	go test -v -count=1 -timeout 0 ./lab/soak -soak $(SOAK)

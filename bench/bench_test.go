@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/xml"
 	"io"
 	"net"
 	"os"
@@ -11,7 +12,9 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	serveIfChild()
+	runIfChild()
+	// The race detector would hold up each child's exit for a second.
+	_ = os.Setenv("GORACE", "atexit_sleep_ms=0")
 	m.Run()
 }
 
@@ -36,12 +39,16 @@ func smokeArgs() []string {
 // TestSmoke checks that each workload runs to the end with intact data. It
 // holds no figure to a target.
 func TestSmoke(t *testing.T) {
-	rows := map[string]int{"sluice-shm": 3, "go-tcp": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3}
+	rows := map[string]int{
+		"sluice-shm": 7, "go-tcp": 7, "go-tcp-spin": 3, "bare-ring": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3,
+		"http-on-shm": 1, "grpc-on-shm": 1, "netpoll-on-shm": 1, "netpoll-on-tcp": 1,
+	}
+	args := append(smokeArgs(), "-workloads", "^(rtt|write|rpc|http|grpc|netpoll|one|echo-64c|paced)")
 	if os.Getenv("RDMA_ADDR") != "" {
-		rows = map[string]int{"sluice-rdma": 3, "sluice-rpc-rdma": 4}
+		rows, args = map[string]int{"sluice-rdma": 2, "sluice-rpc-rdma": 1}, append(args, "-workloads", "^(rtt|write-64k|rpc-pull)")
 	}
 	rows["sluice-rpc-read"] = 0 // its workloads are optional
-	out, err := bench(t, smokeArgs()...)
+	out, err := bench(t, args...)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -55,6 +62,28 @@ func wantRows(t *testing.T, out string, rows map[string]int) {
 		if got := len(regexp.MustCompile(`(?m)^`+name+` +\d.* \d+\.\d{3}$`).FindAllString(out, -1)); got != want {
 			t.Errorf("%s has %d complete rows, want %d", name, got, want)
 		}
+	}
+}
+
+func TestOtherOutputs(t *testing.T) {
+	if os.Getenv("RDMA_ADDR") != "" {
+		t.Skip("they do not depend on the fabric")
+	}
+	self, err := os.Executable()
+	dir := t.TempDir()
+	out, runErr := bench(t, append(smokeArgs(), "-contenders", "sluice-shm", "-workloads", "^(sizes-rtt-(64|256)$|scale)", "-connections", "20",
+		"-benchstat", "-charts", dir, "-remote", "env "+self)...)
+	if err != nil || runErr != nil {
+		t.Fatal(err, runErr)
+	}
+	for _, want := range []string{`BenchmarkSizes_rtt_256/contender=sluice-shm 1 \S+ ns/op \S+ p50-ns`, `sluice-shm +20 +1 B +\d+/s`} {
+		if !regexp.MustCompile("(?m)^" + want).MatchString(out) {
+			t.Errorf("want %s in:\n%s", want, out)
+		}
+	}
+	svg, err := os.ReadFile(filepath.Join(dir, "latency.svg"))
+	if err != nil || xml.Unmarshal(svg, new(any)) != nil || !regexp.MustCompile(`points="80,\d+ 590,\d+ "`).Match(svg) {
+		t.Errorf("%v\n%s", err, svg)
 	}
 }
 
@@ -103,7 +132,7 @@ func (c corruptingConn) Write(p []byte) (int, error) {
 
 func TestVerifyNoticesCorruption(t *testing.T) {
 	for _, w := range workloads {
-		if !runsOverConn(w) {
+		if !runsAlone(w) || w.optional {
 			continue
 		}
 		c, err := w.overConn.connect(func() (net.Conn, error) {

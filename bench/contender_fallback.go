@@ -15,6 +15,6 @@ func init() {
 	}
 	contenders = append(contenders, &contender{
 		name: "sluice-tcp", fabric: fabricSHM,
-		runs: runsOverConn, program: connProgram("tcp", listen, (&conn.Dialer{Config: tcpOnly}).DialContext),
+		runs: runsAlone, program: connProgram("tcp", listen, (&conn.Dialer{Config: tcpOnly}).DialContext),
 	})
 }

@@ -15,7 +15,7 @@ func init() {
 	contenders = append(contenders, &contender{
 		name: "grpc-tcp", fabric: fabricSHM,
 		runs:    func(w *workload) bool { return w.kind == kindEchoCall },
-		program: &program{serveGRPC, connectGRPC},
+		program: grpcProgram(onTCP),
 	})
 }
 
@@ -36,7 +36,9 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
-func serveGRPC(_ *workload, host string) (net.Listener, error) {
+func grpcProgram(on carrier) *program { return &program{on.serveGRPC, on.connectGRPC} }
+
+func (on carrier) serveGRPC(_ *workload, host string) (net.Listener, error) {
 	server := grpc.NewServer(grpc.ForceServerCodecV2(rawCodec{}), grpc.MaxRecvMsgSize(grpcMaxMessageSize))
 	server.RegisterService(&grpc.ServiceDesc{
 		ServiceName: "Bench",
@@ -48,12 +50,13 @@ func serveGRPC(_ *workload, host string) (net.Listener, error) {
 			},
 		}},
 	}, nil)
-	return serveWith(net.Listen, "tcp", host, server.Serve)
+	return serveWith(on.listen, on.network, host, server.Serve)
 }
 
-func connectGRPC(_ context.Context, w *workload, addr string) (client, error) {
+func (on carrier) connectGRPC(_ context.Context, w *workload, addr string) (client, error) {
 	c, err := grpc.NewClient("passthrough:///"+addr,
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) { return on.dial(ctx, on.network, addr) }),
 		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(rawCodec{}), grpc.MaxCallRecvMsgSize(grpcMaxMessageSize)))
 	if err != nil {
 		return nil, err

@@ -10,7 +10,7 @@ func init() {
 	for _, mode := range []struct{ name, option string }{{"rsocket-poll", "n"}, {"rsocket-block", "b"}} {
 		contenders = append(contenders, &contender{
 			name: mode.name, fabric: fabricRDMA,
-			runs: func(w *workload) bool { return w.kind == kindRoundTrip || w.kind == kindWrite },
+			runs: runsAlone,
 			tool: &tool{
 				debianPackage: "rdmacm-utils",
 				commands: func(t trial, port string, n int) (server, client []string, err error) {

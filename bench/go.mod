@@ -2,9 +2,14 @@ module github.com/sluice-rdma/sluice/bench
 
 go 1.26.0
 
-require github.com/sluice-rdma/sluice v0.0.0
+require (
+	github.com/cloudwego/netpoll v0.7.2
+	github.com/sluice-rdma/sluice v0.0.0
+)
 
 require (
+	github.com/bytedance/gopkg v0.1.1 // indirect
+	github.com/cloudwego/gopkg v0.1.4 // indirect
 	github.com/klauspost/compress v1.20.5 // indirect
 	golang.org/x/net v0.64.0 // indirect
 	golang.org/x/text v0.44.0 // indirect

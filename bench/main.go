@@ -7,11 +7,15 @@
 // rotates, and the table gives medians over the rounds. Compare figures within
 // one run only.
 //
-// The threshold workloads run only on request. They compare bodies pulled by READ
-// with streamed ones, to choose rpc.Config.ReadThreshold:
+// Three groups of workloads run only on request:
 //
-//	go run ./bench -workloads threshold
-//	make bench-rdma ARGS='-workloads threshold'
+//	-workloads sizes -charts DIR   latency and throughput by message size, drawn as SVG
+//	-workloads scale               what idle connections cost
+//	-workloads threshold           READ against streaming, to choose rpc.Config.ReadThreshold
+//
+// Between two hosts, copy the executable to the other one and start it through ssh:
+//
+//	bench -fabric rdma -host 10.1.0.2 -remote 'ssh 10.1.0.2 ./bench'
 //
 // To add a workload or a contender, write a file whose init function appends to
 // workloads or contenders.
@@ -26,11 +30,15 @@ import (
 	"log"
 	"os"
 	"regexp"
+	"strings"
 	"time"
 )
 
 type options struct {
-	fabric, host          string
+	fabric, host, remote  string
+	benchstat             bool
+	charts                string
+	crowd                 int
 	workloads, contenders *regexp.Regexp
 	rounds                int
 	duration              time.Duration
@@ -41,7 +49,7 @@ type options struct {
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("bench: ")
-	serveIfChild()
+	runIfChild()
 	opts, err := parseFlags(os.Args[1:], os.Stderr)
 	if err == nil {
 		err = run(context.Background(), opts, os.Stdout, os.Stderr)
@@ -56,9 +64,13 @@ func parseFlags(args []string, usage io.Writer) (*options, error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(usage)
 	flags.StringVar(&o.fabric, "fabric", fabricSHM, "shm or rdma")
-	flags.StringVar(&o.host, "host", "", "the local `address` to listen on (default 127.0.0.1, or $RDMA_ADDR on rdma)")
-	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp` (default all but threshold-*): "+workloadNames())
+	flags.StringVar(&o.host, "host", "", "the `address` that the server listens on (default 127.0.0.1, or $RDMA_ADDR on rdma)")
+	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp` (default all but scale, sizes-* and threshold-*): "+workloadNames())
 	flags.TextVar(o.contenders, "contenders", o.contenders, "run the contenders that match this `regexp`")
+	flags.StringVar(&o.remote, "remote", "", "the `command` that runs this program on the server's host")
+	flags.BoolVar(&o.benchstat, "benchstat", false, "print each round, for benchstat -col /contender")
+	flags.StringVar(&o.charts, "charts", "", "draw the round trips and writes by size in this `folder`")
+	flags.IntVar(&o.crowd, "connections", 10000, "the most idle connections of the scale workload")
 	flags.IntVar(&o.rounds, "rounds", 5, "how many times to run each contender")
 	flags.DurationVar(&o.duration, "duration", 0, "the length of one measurement (default 500ms, or 2s on rdma)")
 	flags.StringVar(&o.clientProfiles, "profile-client", "", "write the client's CPU profiles to this `folder`")
@@ -84,8 +96,10 @@ func parseFlags(args []string, usage io.Writer) (*options, error) {
 		return nil, fmt.Errorf("-fabric is shm or rdma, not %q", o.fabric)
 	case o.host == "":
 		return nil, errors.New("-fabric rdma needs -host with a local device's address; without a device, run make bench-rdma")
-	case o.rounds < 1 || o.duration < 0:
-		return nil, errors.New("-rounds and -duration must be positive")
+	case o.rounds < 1 || o.duration < 0 || o.crowd < 10:
+		return nil, errors.New("-rounds and -duration must be positive, and -connections at least 10")
+	case o.remote != "" && strings.TrimSpace(o.remote) == "":
+		return nil, errors.New("-remote needs a command, such as 'ssh HOST ./bench'")
 	}
 	return o, nil
 }

@@ -11,12 +11,16 @@ import (
 // A connWorkload runs on any net.Conn, so every such contender runs the same
 // loops with the same buffers.
 type connWorkload struct {
-	// handle serves one connection. It returns io.EOF when the client is done.
+	// handle serves one connection. It returns io.EOF when the client is done, and
+	// nil if it has kept the connection.
 	handle  func(c net.Conn, size int) error
 	connect func(dial func() (net.Conn, error), size int) (client, error)
 }
 
 func runsOverConn(w *workload) bool { return w.overConn != nil }
+
+// runsAlone is for a contender that spins, or that has only one connection.
+func runsAlone(w *workload) bool { return w.kind == kindRoundTrip || w.kind == kindWrite }
 
 // connProgram makes a contender out of a way to listen and a way to dial.
 func connProgram(
@@ -48,10 +52,11 @@ func acceptAll(l net.Listener, w *workload) {
 			log.Fatal("server: ", err)
 		}
 		go func() {
-			if err := w.overConn.handle(c, w.size); err != io.EOF {
+			if err := w.overConn.handle(c, w.size); err == io.EOF {
+				c.Close()
+			} else if err != nil {
 				log.Fatal("server: ", err)
 			}
-			c.Close()
 		}()
 	}
 }

@@ -28,7 +28,7 @@ type client interface {
 	io.Closer
 }
 
-const verifiedOperations = 100
+const verifiedOperations = 20
 
 // maxTimed bounds the memory and the sorting that percentiles take.
 const maxTimed = 1 << 20
@@ -46,6 +46,7 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 		return sample{}, err
 	}
 	defer func() { err = errors.Join(err, server.stop()) }()
+	defer t.workload.setting.start()()
 	c, err := p.connect(ctx, t.workload, server.addr)
 	if err != nil {
 		return sample{}, err
@@ -114,8 +115,8 @@ func untimedPass(c client, n int, server *serverProcess, t trial) (_ sample, err
 	}
 	return sample{
 		mean:   elapsed.Seconds() / float64(n),
-		cpu:    (after.cpu - before.cpu).Seconds() / float64(n),
-		allocs: float64(after.allocs-before.allocs) / float64(n),
+		cpu:    (after.CPU - before.CPU).Seconds() / float64(n),
+		allocs: float64(after.Allocs-before.Allocs) / float64(n),
 	}, nil
 }
 

@@ -29,7 +29,8 @@ type workload struct {
 	// needs more, such as an RPC library.
 	overConn *connWorkload
 	calls    callWorkload // for the kinds that are calls
-	optional bool         // it runs only when -workloads selects it
+	setting  setting
+	optional bool // it runs only when -workloads selects it
 }
 
 // A kind says what one operation is. A contender with loops of its own, such as
@@ -64,6 +65,9 @@ func (t trial) measure(ctx context.Context) (sample, error) {
 	if t.contender.tool != nil {
 		return t.contender.tool.measure(ctx, t)
 	}
+	if t.workload.setting.oneCore {
+		return t.onOneCore(ctx)
+	}
 	return t.contender.program.measure(ctx, t)
 }
 
@@ -82,16 +86,22 @@ func operationsIn(d time.Duration, mean float64) int {
 func workloadNames() string {
 	var names []string
 	for _, w := range workloads {
-		names = append(names, w.name)
+		name := w.name
+		if group, _, isGroup := strings.Cut(name, "-"); w.optional && isGroup {
+			name = group + "-*"
+		}
+		names = append(names, name)
 	}
-	return strings.Join(names, ", ")
+	return strings.Join(slices.Compact(names), ", ")
 }
 
 func (o *options) selects(w *workload) bool {
 	if o.workloads.String() == "" {
 		return !w.optional
 	}
-	return o.workloads.MatchString(w.name)
+	// An optional one is asked for from the start of its name, so "rtt" is not all the sizes.
+	at := o.workloads.FindStringIndex(w.name)
+	return at != nil && (!w.optional || at[0] == 0)
 }
 
 // field returns the selected contenders that can run w, with Sluice first.
@@ -100,6 +110,7 @@ func (o *options) field(w *workload) []*contender {
 	for _, c := range contenders {
 		switch {
 		case c.fabric != o.fabric || !o.contenders.MatchString(c.name) || !c.runs(w):
+		case c.tool != nil && o.remote != "": // the tools' servers start only here
 		case c.subject:
 			subjects = append(subjects, c)
 		default:

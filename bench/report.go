@@ -17,18 +17,22 @@ p50 and p99: one round trip, RPC or Write call, from a separate pass; they inclu
 CPU and allocations: both processes together. "-": the contender does not report it.
 `
 
-// A figure is the headline of a workload, derived from the mean time per operation.
+// A figure is the headline of a workload, derived from a time per operation.
 type figure struct {
 	title  string
+	of     func(sample) float64
 	format func(mean float64, size int) string
 }
 
+func meanOf(s sample) float64 { return s.mean }
+
 var (
-	latency    = figure{"mean", func(mean float64, _ int) string { return seconds(mean) }}
-	throughput = figure{"throughput", func(mean float64, size int) string {
+	cpuTime    = figure{"CPU time", func(s sample) float64 { return s.cpu }, latency.format}
+	latency    = figure{"mean", meanOf, func(mean float64, _ int) string { return seconds(mean) }}
+	throughput = figure{"throughput", meanOf, func(mean float64, size int) string {
 		return scaled(float64(size)/mean, "B/s", "kB/s", "MB/s", "GB/s")
 	}}
-	rate = figure{"rate", func(mean float64, _ int) string { return scaled(1/mean, "op/s", "kop/s", "Mop/s") }}
+	rate = figure{"rate", meanOf, func(mean float64, _ int) string { return scaled(1/mean, "op/s", "kop/s", "Mop/s") }}
 )
 
 func printHeading(out io.Writer, o *options) {
@@ -41,7 +45,7 @@ func printHeading(out io.Writer, o *options) {
 }
 
 func printTable(out io.Writer, w *workload, rows []row) error {
-	mean := func(s sample) float64 { return s.mean }
+	mean := w.figure.of
 	headline := func(mean float64) string { return w.figure.format(mean, w.size) }
 	subject := math.NaN()
 	if rows[0].contender.subject {
@@ -80,6 +84,22 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 		return err
 	}
 	return table.Flush()
+}
+
+// printRounds prints each round as "go test -bench" would, for benchstat.
+func printRounds(out io.Writer, w *workload, rows []row) error {
+	var b strings.Builder
+	for _, r := range rows {
+		for _, s := range r.samples {
+			fmt.Fprintf(&b, "Benchmark%s/contender=%s 1 %.6g ns/op", strings.ToUpper(w.name[:1])+strings.ReplaceAll(w.name[1:], "-", "_"), r.contender.name, s.mean*1e9)
+			if !math.IsNaN(s.cpu) {
+				fmt.Fprintf(&b, " %.6g p50-ns %.6g p99-ns %.6g cpu-ns/op %.3f allocs/op", s.p50*1e9, s.p99*1e9, s.cpu*1e9, s.allocs)
+			}
+			b.WriteByte('\n')
+		}
+	}
+	_, err := io.WriteString(out, b.String())
+	return err
 }
 
 func (r row) values(of func(sample) float64) []float64 {

@@ -15,7 +15,11 @@ type row struct {
 }
 
 func run(ctx context.Context, o *options, out, progress io.Writer) error {
-	ran := false
+	ran, show := false, printTable
+	if o.benchstat {
+		show = printRounds
+	}
+	var results []result
 	for _, w := range workloads {
 		field := o.field(w)
 		if !o.selects(w) || len(field) == 0 {
@@ -25,16 +29,31 @@ func run(ctx context.Context, o *options, out, progress io.Writer) error {
 			printHeading(out, o)
 			ran = true
 		}
+		if w.kind == kindScale {
+			if err := runScale(ctx, o, w, field, out); err != nil {
+				return err
+			}
+			continue
+		}
 		rows, err := runWorkload(ctx, o, w, field, progress)
 		if err != nil {
 			return err
 		}
-		if err := printTable(out, w, rows); err != nil {
+		results = append(results, result{w, rows})
+		if err := show(out, w, rows); err != nil {
 			return err
 		}
 	}
 	if !ran {
 		return fmt.Errorf("-workloads and -contenders select nothing on %s; the workloads are %s", o.fabric, workloadNames())
+	}
+	if o.charts != "" {
+		if err := writeCharts(o, results); err != nil {
+			return err
+		}
+	}
+	if o.benchstat || results == nil {
+		return nil
 	}
 	_, err := io.WriteString(out, legend)
 	return err

@@ -2,39 +2,29 @@ package main
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"log"
 	"os"
 	"os/exec"
-	"slices"
-	"time"
+	"strings"
 )
 
-// A program's server is this executable, started again with a serverSpec in
-// serverVariable. It prints its address, answers each request byte on its
-// standard input with its usage, and exits when that input ends. The exchange
-// is binary so that it adds no allocation to the count.
+// A program's server is a child. It prints its address, answers each request byte
+// on its standard input with its usage, and exits when that input ends. The
+// exchange is binary so that it adds no allocation to the count.
 const (
-	serverVariable = "SLUICE_BENCH_SERVER"
-
-	requestBegin = 'b' // the measured pass is about to start
-	requestEnd   = 'e' // it is over
+	requestBegin  = 'b' // the measured pass is about to start
+	requestEnd    = 'e' // it is over
+	requestSettle = 's' // collect garbage, and count memory too
 )
-
-type serverSpec struct {
-	Fabric, Contender, Workload, Host, Profile string
-}
 
 type serverProcess struct {
 	cmd    *exec.Cmd
 	stdin  io.WriteCloser
 	stdout io.Reader
 	addr   string
-	buf    [16]byte
+	buf    [usageSize]byte
 }
 
 func startServer(ctx context.Context, t trial) (*serverProcess, error) {
@@ -42,13 +32,10 @@ func startServer(ctx context.Context, t trial) (*serverProcess, error) {
 	if err != nil {
 		return nil, err
 	}
-	spec, err := json.Marshal(serverSpec{t.fabric, t.contender.name, t.workload.name, t.host, t.profilePath(t.serverProfiles, "server")})
-	if err != nil {
-		return nil, err
+	s := &serverProcess{cmd: command(ctx, self)}
+	if t.remote != "" {
+		s.cmd = command(ctx, strings.Fields(t.remote)...)
 	}
-	s := &serverProcess{cmd: exec.CommandContext(ctx, self)}
-	s.cmd.Env = append(os.Environ(), serverVariable+"="+string(spec))
-	s.cmd.Stderr = os.Stderr
 	if s.stdin, err = s.cmd.StdinPipe(); err != nil {
 		return nil, err
 	}
@@ -58,6 +45,7 @@ func startServer(ctx context.Context, t trial) (*serverProcess, error) {
 	if err := s.cmd.Start(); err != nil {
 		return nil, err
 	}
+	_, _ = s.stdin.Write(t.complete(childSpec{Role: roleServer})) // a failure shows next
 	if _, err := fmt.Fscanln(s.stdout, &s.addr); err != nil {
 		return nil, fmt.Errorf("the server did not start: %w", errors.Join(s.stop(), err))
 	}
@@ -73,9 +61,8 @@ func (s *serverProcess) usageOfBoth(request byte) (usage, error) {
 	if _, err := io.ReadFull(s.stdout, s.buf[:]); err != nil {
 		return usage{}, fmt.Errorf("reading the server's usage: %w", err)
 	}
-	u, err := ownUsage()
-	u.cpu += time.Duration(binary.LittleEndian.Uint64(s.buf[:]))
-	u.allocs += binary.LittleEndian.Uint64(s.buf[8:])
+	u, err := ownUsage(request == requestSettle)
+	u.add(s.buf[:])
 	return u, err
 }
 
@@ -86,41 +73,15 @@ func (s *serverProcess) stop() error {
 	return nil
 }
 
-// serveIfChild does not return in a process that startServer started.
-func serveIfChild() {
-	spec := os.Getenv(serverVariable)
-	if spec == "" {
-		return
-	}
-	if err := serveChild(spec); err != nil {
-		log.Fatal("server: ", err)
-	}
-	os.Exit(0)
-}
-
-func serveChild(encoded string) error {
-	var spec serverSpec
-	if err := json.Unmarshal([]byte(encoded), &spec); err != nil {
-		return fmt.Errorf("%s: %w", serverVariable, err)
-	}
-	w := slices.IndexFunc(workloads, func(w *workload) bool { return w.name == spec.Workload })
-	c := slices.IndexFunc(contenders, func(c *contender) bool {
-		return c.name == spec.Contender && c.fabric == spec.Fabric && c.program != nil
-	})
-	if w < 0 || c < 0 {
-		return fmt.Errorf("%s names no known workload and contender; unset it", serverVariable)
-	}
-	l, err := contenders[c].program.serve(workloads[w], spec.Host)
+func serveTrial(t trial) error {
+	l, err := t.contender.program.serve(t.workload, t.host)
 	if err != nil {
 		return err
 	}
-	defer l.Close()
+	defer t.workload.setting.start()()
 	fmt.Println(l.Addr())
-	return answerRequests(spec.Profile)
-}
 
-func answerRequests(profile string) error {
-	buf := make([]byte, 16)
+	buf := make([]byte, usageSize)
 	stopProfile := func() error { return nil }
 	for {
 		_, err := io.ReadFull(os.Stdin, buf[:1])
@@ -131,17 +92,15 @@ func answerRequests(profile string) error {
 		}
 		request := buf[0]
 		if request == requestBegin {
-			if stopProfile, err = startProfile(profile); err != nil {
+			if stopProfile, err = startProfile(t.profilePath(t.serverProfiles, "server")); err != nil {
 				return err
 			}
 		}
-		u, err := ownUsage()
+		u, err := ownUsage(request == requestSettle)
 		if err != nil {
 			return err
 		}
-		binary.LittleEndian.PutUint64(buf, uint64(u.cpu))
-		binary.LittleEndian.PutUint64(buf[8:], u.allocs)
-		if _, err := os.Stdout.Write(buf); err != nil {
+		if _, err := os.Stdout.Write(u.append(buf[:0])); err != nil {
 			return err
 		}
 		if request == requestEnd {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
@@ -19,6 +20,7 @@ type tool struct {
 	debianPackage string
 	// commands returns the two command lines that perform about n operations.
 	commands func(t trial, port string, n int) (server, client []string, err error)
+	env      []string
 	// listening is a command that lists each listener with its host:port.
 	listening []string
 	// parse reads the client's output.
@@ -27,8 +29,8 @@ type tool struct {
 	means map[*workload]float64 // from the latest run, to size the next
 }
 
-// errStalled marks a tool that neither finished nor failed.
-var errStalled = errors.New("stalled")
+// errStalled marks a tool that is missing, or that neither finished nor failed.
+var errStalled = errors.New("no result")
 
 // pilotOperations is the length of a tool's shortest run. It is bounded in bytes
 // too, or large messages on a slow fabric would pass for a stall.
@@ -43,6 +45,9 @@ func meanOnly(mean float64) sample {
 func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
 	if x.means[t.workload] == 0 {
 		s, err := x.runOnce(ctx, t, pilotOperations(t.workload))
+		if err == nil && t.fabric == fabricSHM { // so short a run is mostly its start
+			s, err = x.runOnce(ctx, t, operationsIn(t.duration, s.mean))
+		}
 		if err != nil {
 			return sample{}, err
 		}
@@ -68,14 +73,14 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 		return sample{}, err
 	}
 	limit := 20*time.Second + 5*t.duration
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%s %w for %v", clientArgs[0], errStalled, limit))
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w from %s in %v", errStalled, clientArgs[0], limit))
 	defer cancel()
 
 	var serverOutput bytes.Buffer
 	server := exec.CommandContext(ctx, serverArgs[0], serverArgs[1:]...)
-	server.Stdout, server.Stderr = &serverOutput, &serverOutput
+	server.Stdout, server.Stderr, server.Env = &serverOutput, &serverOutput, append(os.Environ(), x.env...)
 	if err := server.Start(); err != nil {
-		return sample{}, fmt.Errorf("%w; install %s, or leave it out with -contenders", err, x.debianPackage)
+		return sample{}, fmt.Errorf("%w (%w); install %s", errStalled, err, x.debianPackage)
 	}
 	exited := make(chan struct{})
 	go func() {
@@ -86,7 +91,9 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 
 	var output []byte
 	if err = x.awaitListener(ctx, port, exited); err == nil {
-		output, err = exec.CommandContext(ctx, clientArgs[0], clientArgs[1:]...).CombinedOutput()
+		client := exec.CommandContext(ctx, clientArgs[0], clientArgs[1:]...)
+		client.Env = server.Env
+		output, err = client.CombinedOutput()
 	}
 	cause := context.Cause(ctx)
 	cancel()
@@ -152,7 +159,7 @@ func resultUnder(output, heading string, columns int) ([]string, error) {
 func positive(field string) (float64, error) {
 	v, err := strconv.ParseFloat(field, 64)
 	if err == nil && v == 0 { // perftest prints that when it distrusts the clock
-		return 0, fmt.Errorf("it measured nothing, as if it had %w", errStalled)
+		return 0, fmt.Errorf("%w: it measured nothing", errStalled)
 	}
 	if err != nil || !(v > 0) || math.IsInf(v, 0) {
 		return 0, fmt.Errorf("the result %q is not a positive number", field)

@@ -1,29 +1,64 @@
 package main
 
 import (
+	"encoding/binary"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"runtime/pprof"
+	"strings"
 	"syscall"
 	"time"
+
+	"github.com/sluice-rdma/sluice/mempool"
 )
 
-// A usage is what a process has consumed since it started.
+// A usage is what a process has consumed since it started, and what it holds.
 type usage struct {
-	cpu    time.Duration // user and system
-	allocs uint64
+	CPU                                time.Duration // user and system
+	Allocs, Goroutines, Resident, Pool int64
 }
 
-func ownUsage() (usage, error) {
+const usageSize = 5 * 8
+
+func (u *usage) fields() [5]*int64 {
+	return [...]*int64{(*int64)(&u.CPU), &u.Allocs, &u.Goroutines, &u.Resident, &u.Pool}
+}
+
+func (u usage) append(b []byte) []byte {
+	for _, f := range u.fields() {
+		b = binary.LittleEndian.AppendUint64(b, uint64(*f))
+	}
+	return b
+}
+
+// add takes what append gave.
+func (u *usage) add(b []byte) {
+	for i, f := range u.fields() {
+		*f += int64(binary.LittleEndian.Uint64(b[8*i:]))
+	}
+}
+
+func ownUsage(withMemory bool) (u usage, err error) {
+	if withMemory {
+		runtime.GC() // a sync.Pool empties in two
+		debug.FreeOSMemory()
+		// A page that both processes map counts half in each.
+		rollup, _ := os.ReadFile("/proc/self/smaps_rollup")
+		_, pss, _ := strings.Cut(string(rollup), "\nPss:")
+		_, _ = fmt.Sscan(pss, &u.Resident)
+		pool := mempool.ReadStats()
+		u.Resident, u.Pool, u.Goroutines = u.Resident<<10, pool.PinnedBytes+pool.UnpinnedBytes, int64(runtime.NumGoroutine())
+	}
 	var mem runtime.MemStats
 	runtime.ReadMemStats(&mem)
 	var r syscall.Rusage
-	if err := syscall.Getrusage(syscall.RUSAGE_SELF, &r); err != nil {
-		return usage{}, os.NewSyscallError("getrusage", err)
-	}
-	return usage{time.Duration(r.Utime.Nano() + r.Stime.Nano()), mem.Mallocs}, nil
+	err = syscall.Getrusage(syscall.RUSAGE_SELF, &r)
+	u.CPU, u.Allocs = time.Duration(r.Utime.Nano()+r.Stime.Nano()), int64(mem.Mallocs)
+	return u, os.NewSyscallError("getrusage", err)
 }
 
 // profilePath is empty if the folder is.

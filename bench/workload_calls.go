@@ -66,11 +66,15 @@ type callClient struct {
 }
 
 func newCallClient(w *workload, connection io.Closer, newCaller func() caller) *callClient {
-	c := &callClient{size: w.size, hangUp: sync.OnceValue(connection.Close)}
+	var callers []caller
 	for range w.calls.callers {
-		c.callers = append(c.callers, newCaller())
+		callers = append(callers, newCaller())
 	}
-	return c
+	return joinCallers(w.size, connection, callers)
+}
+
+func joinCallers(size int, connection io.Closer, callers []caller) *callClient {
+	return &callClient{size, callers, sync.OnceValue(connection.Close)}
 }
 
 func (c *callClient) Close() error { return c.hangUp() }
