@@ -97,7 +97,8 @@ type grant struct {
 	key    uint32
 }
 
-func (d *direct) grant(b []byte) (g grant, ok bool) {
+// grant gives b a registration of its own if the grant may outlast its owner's use of b.
+func (d *direct) grant(b []byte, outlasts bool) (g grant, ok bool) {
 	if d.limits.Windows == verbs.NoWindows {
 		if g.hold, ok = d.hold(b, verbs.RemoteRead, true); ok {
 			g.key = g.region.RKey
@@ -105,7 +106,7 @@ func (d *direct) grant(b []byte) (g grant, ok bool) {
 		return g, ok
 	}
 	// A loose window is confined only by the registration under it.
-	if g.hold, ok = d.hold(b, verbs.LocalWrite|verbs.WindowBind, d.limits.Windows == verbs.LooseWindows); !ok {
+	if g.hold, ok = d.hold(b, verbs.LocalWrite|verbs.WindowBind, outlasts || d.limits.Windows == verbs.LooseWindows); !ok {
 		return g, false
 	}
 	d.q.Lock()
@@ -117,6 +118,17 @@ func (d *direct) grant(b []byte) (g grant, ok bool) {
 	}
 	g.window, g.key = window, window.Key()
 	return g, true
+}
+
+// lends reports whether a body can be exposed in place and taken back at any time.
+func (d *direct) lends() bool { return d.limits.ReadCopies && d.limits.Windows != verbs.NoWindows }
+
+func (d *direct) takeBack(lent []grant) {
+	d.q.Lock()
+	defer d.q.Unlock()
+	for _, g := range lent {
+		d.q.Unshare(g.window)
+	}
 }
 
 func (d *direct) revoke(g grant, b []byte) {

@@ -15,7 +15,7 @@ type source struct {
 	body segments
 	size int64
 	// inPlace says that the owner waits for the peer, so that body itself can be
-	// exposed. Otherwise a copy is.
+	// exposed. Otherwise a copy is, or body is lent where it can be taken back.
 	inPlace bool
 	pulls   atomic.Int32
 	// exposures counts what the peer has not released.
@@ -26,6 +26,8 @@ type source struct {
 	// guards closed.
 	mu     sync.RWMutex
 	closed bool
+	// The session's mu guards lent.
+	lent []grant
 }
 
 func (s *session) openSource(id uint64, body segments, inPlace bool) *source {
@@ -58,6 +60,9 @@ func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
 	select {
 	case <-revoked:
 	case <-cancel:
+		if len(src.lent) > 0 { // nothing adds to it once closed is set
+			s.direct.takeBack(src.lent)
+		}
 	}
 }
 
@@ -204,17 +209,22 @@ func (s *session) expose(src *source, b []byte) *exposure {
 		return nil
 	}
 	e := &exposure{s: s, src: src, bytes: b}
-	counted, ok := false, false
+	counted, ok, lend := false, false, !src.inPlace && s.direct.lends()
 	src.use(func() {
 		src.exposures.Add(1)
-		counted, ok = true, src.inPlace || e.stage()
+		counted, ok = true, src.inPlace || lend || e.stage()
 	})
 	if ok {
-		e.grant, ok = s.direct.grant(e.bytes)
+		e.grant, ok = s.direct.grant(e.bytes, lend)
 	}
 	if ok {
-		e.offer = offer{addr: verbs.Address(e.bytes), key: e.grant.key, size: len(b), sum: s.codec.sum(e.bytes)}
-		if s.track(e) {
+		// Binding can wait for the peer, so the source may have closed meanwhile.
+		tracked := false
+		src.use(func() {
+			e.offer = offer{addr: verbs.Address(e.bytes), key: e.grant.key, size: len(b), sum: s.codec.sum(e.bytes)}
+			tracked = s.track(e, lend)
+		})
+		if tracked {
 			return e
 		}
 		s.direct.revoke(e.grant, e.bytes)
@@ -240,11 +250,14 @@ func (e *exposure) stage() (ok bool) {
 	return ok
 }
 
-func (s *session) track(e *exposure) bool {
+func (s *session) track(e *exposure, lent bool) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.err != nil {
 		return false
+	}
+	if lent {
+		e.src.lent = append(e.src.lent, e.grant)
 	}
 	s.lastTag++
 	e.offer.id, s.exposures[s.lastTag] = s.lastTag, e

@@ -153,4 +153,6 @@ func (q *qp) CloseWindow(w *verbs.Window) error {
 	return destroyError("ibv_dealloc_mw", C.sl_dealloc_mw(w.Handle.(*C.struct_sl_ibv_mw)))
 }
 
+func (q *qp) CopyWindow(*verbs.Window) {}
+
 func (q *qp) Trim() {}

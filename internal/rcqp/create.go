@@ -68,7 +68,7 @@ func (d *depths) halve() bool {
 // unless it fails; the caller may then still reject, and must destroy ep.
 func New(ep verbs.Endpoint, cfg Config) (*QP, error) {
 	q := &QP{
-		ep: ep, dev: ep.Device(), limits: ep.Device().Limits(), pool: cfg.Pool,
+		number: lastNumber.Add(1), ep: ep, dev: ep.Device(), limits: ep.Device().Limits(), pool: cfg.Pool,
 		outcome: make(chan verbs.Event, 1), destroyed: make(chan struct{}),
 	}
 	d := depths{cfg.RecvDepth, cfg.SendDepth, min(maxReadDepth, q.limits.MaxReadDepth)}

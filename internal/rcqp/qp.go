@@ -33,6 +33,7 @@ type User interface {
 
 // A QP is one end of a connection.
 type QP struct {
+	number uint64
 	ep     verbs.Endpoint
 	dev    verbs.Device
 	limits verbs.Limits
@@ -65,6 +66,8 @@ type QP struct {
 	counters    Counters
 	completions [16]verbs.Completion
 }
+
+var lastNumber atomic.Uint64
 
 // Counters count what a QP has done.
 type Counters struct {
@@ -212,6 +215,9 @@ func (q *QP) Completions() {
 	defer q.Unlock()
 	q.counters.Events++
 	q.watch.armed = false
+	if q.watch.parked > 0 && q.crowded() {
+		q.watch.spin = spinPolicy{}
+	}
 	if q.user != nil && q.err == nil && !q.watch.spinning && !q.watch.swept {
 		q.serve()
 	}

@@ -156,6 +156,13 @@ func (q *QP) Expose(mem []byte, region *verbs.Region) (*Exposure, error) {
 	return e, nil
 }
 
+// Unshare frees the memory of an exposure without ending it, on a device with ReadCopies.
+func (q *QP) Unshare(e *Exposure) {
+	if _, open := q.reads.exposures[e]; open && q.err == nil {
+		q.qp.CopyWindow(e.window)
+	}
+}
+
 // Revoke ends the peer's access. A READ that is in flight then ends the
 // connection. It fails only with ErrStillInUse.
 func (q *QP) Revoke(e *Exposure) error {

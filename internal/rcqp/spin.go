@@ -10,7 +10,9 @@ import (
 const (
 	// spinTime must outlast the wake-up of a sleeping peer, or two ends that have
 	// both parked would never find back to spinning.
-	spinTime = 60 * time.Microsecond
+	spinTime = 150 * time.Microsecond
+	// bulkSpinTime is for a connection with large messages, which take as long to copy.
+	bulkSpinTime = 4 * spinTime
 	// After yieldAfter, a spinner lets other threads and goroutines run between
 	// polls. The one that it waits for may be among them.
 	yieldAfter    = 3 * time.Microsecond
@@ -100,7 +102,10 @@ func (q *QP) spinYielding(w *Waiter) {
 }
 
 func (q *QP) spinHard(w *Waiter) {
-	watch := &q.watch
+	watch, patience := &q.watch, spinTime
+	if q.rx.large.used || q.tx.large.used {
+		patience = bulkSpinTime
+	}
 	var since time.Duration // of the last progress, or zero if the clock has not been read since
 	for polls := 1; !w.woken; polls++ {
 		if q.Poll() {
@@ -120,14 +125,14 @@ func (q *QP) spinHard(w *Waiter) {
 		if since == 0 {
 			since = t
 		}
-		if t-since > spinTime {
+		if t-since > patience {
 			watch.spin.wasted()
 			watch.brisk = false
 			break
 		}
 		if t-since > yieldAfter {
 			q.mu.Unlock()
-			yield()
+			yieldUnlessCostly(t)
 			q.Lock()
 			if sweeping.Load() && spinners.Load() >= maxSpinners() {
 				break
@@ -145,9 +150,4 @@ func (q *QP) standAside() {
 		}
 	}
 	q.Lock()
-}
-
-func yield() {
-	runtime.Gosched()
-	yieldThread()
 }

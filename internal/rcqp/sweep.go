@@ -14,6 +14,37 @@ import (
 // sweepQuiet is how long a QP may be quiet while others keep the sweeper busy.
 const sweepQuiet = 10 * time.Millisecond
 
+// eventCost is about what waking one QP by an event costs both ends. The more QPs
+// the sweeper has, the longer it pays to wait before it arms them all.
+const eventCost = 5 * time.Microsecond
+
+// A process is crowded when crowdSize events in a row come within crowdGap of each
+// other, for different QPs. Polling then pays, whatever each of them has learnt alone.
+const (
+	crowdSize = 8
+	crowdGap  = 20 * time.Microsecond
+)
+
+var crowd struct {
+	// mu guards the fields below. Only the event goroutine takes it, as a rule.
+	mu     sync.Mutex
+	last   time.Duration
+	lastQP uint64
+	size   int
+}
+
+// crowded notes an event for a parked waiter.
+func (q *QP) crowded() bool {
+	crowd.mu.Lock()
+	defer crowd.mu.Unlock()
+	t := now()
+	if crowd.size++; t-crowd.last > crowdGap || crowd.lastQP == q.number {
+		crowd.size = 0
+	}
+	crowd.last, crowd.lastQP = t, q.number
+	return crowd.size >= crowdSize
+}
+
 var (
 	sweeping atomic.Bool
 	// sweepMu guards joining, and the writing of sweeping.
@@ -53,7 +84,7 @@ func sweep() {
 	lastBusy := now()
 	for admitToSweep() {
 		t := now()
-		giveUp, busy := t-lastBusy > spinTime, false
+		giveUp, busy := t-lastBusy > spinTime+time.Duration(len(swept))*eventCost, false
 		kept := swept[:0]
 		for _, q := range swept {
 			found, stays := q.sweepOnce(t, giveUp)
@@ -88,7 +119,7 @@ func (q *QP) sweepOnce(t time.Duration, giveUp bool) (found, stays bool) {
 	case found:
 		return true, true
 	case w.parked == 0 || !w.brisk:
-	case giveUp || t-w.quietSince > sweepQuiet:
+	case giveUp || t-w.quietSince > sweepQuiet+time.Duration(len(swept))*4*eventCost:
 		w.spin.wasted()
 		w.brisk = false
 	default:

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -24,6 +25,7 @@ type readRequest struct {
 
 type window struct {
 	mem    []byte
+	addr   uint64        // by which the peer knows mem
 	region *verbs.Region // nil until the window is bound
 }
 
@@ -51,12 +53,17 @@ func (q *qp) CloseWindow(w *verbs.Window) error {
 	return nil
 }
 
+func (q *qp) CopyWindow(w *verbs.Window) {
+	open := q.windows[w.Key]
+	open.mem = bytes.Clone(open.mem)
+}
+
 func (q *qp) bind(wr *verbs.SendWR) verbs.Status {
 	w := q.windows[wr.Window.Key]
 	if w == nil || w.region != nil || !permits(wr.Region, wr.Buf, verbs.WindowBind) {
 		return verbs.BindError
 	}
-	w.mem, w.region = wr.Buf, wr.Region
+	w.mem, w.addr, w.region = wr.Buf, verbs.Address(wr.Buf), wr.Region
 	wr.Region.Handle.(*registration).windows.Add(1)
 	return verbs.Success
 }
@@ -142,18 +149,19 @@ func (q *qp) serve() error {
 
 func (q *qp) servePiece(r *readRequest) (n uint32, allowed bool) {
 	var mem []byte
+	var addr uint64
 	if w := q.windows[r.key]; w != nil {
-		mem = w.mem
+		mem, addr = w.mem, w.addr
 	} else if v, ok := readable.Load(r.key); ok {
 		region := v.(*verbs.Region)
 		reg := region.Handle.(*registration)
 		reg.serving.RLock()
 		defer reg.serving.RUnlock()
 		if !reg.dead.Load() {
-			mem = region.Mem
+			mem, addr = region.Mem, verbs.Address(region.Mem)
 		}
 	}
-	off := r.addr - verbs.Address(mem)
+	off := r.addr - addr
 	if r.size == 0 || off > uint64(len(mem)) || uint64(r.size) > uint64(len(mem))-off {
 		return 0, false
 	}

@@ -33,7 +33,8 @@ type Limits struct {
 	// KernelDriven says that the kernel moves the bytes on the host's own
 	// processors, which a spinning waiter would take from it.
 	KernelDriven bool
-	// ReadCopies says that a READ costs as many copies as a SEND does.
+	// ReadCopies says that the owner's library serves a READ by copying, so that
+	// QP.CopyWindow works.
 	ReadCopies bool
 }
 

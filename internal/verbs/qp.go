@@ -29,6 +29,10 @@ type QP interface {
 	// the endpoint is destroyed.
 	CloseWindow(*Window) error
 
+	// CopyWindow makes an open window serve a copy of its bytes from now on. It needs
+	// Limits.ReadCopies.
+	CopyWindow(*Window)
+
 	// Trim gives back the memory that the provider took for a burst.
 	Trim()
 }
