@@ -29,12 +29,12 @@ type childSpec struct {
 	Role, Fabric, Contender, Workload, Host, Remote string
 	ClientProfiles, ServerProfiles                  string
 	Duration                                        time.Duration
-	Round, Count, Burst                             int
+	Round, Rounds, Count, Burst                     int
 }
 
 func (t trial) complete(s childSpec) []byte {
 	s.Fabric, s.Contender, s.Workload, s.Host, s.Remote = t.fabric, t.contender.name, t.workload.name, t.host, t.remote
-	s.ClientProfiles, s.ServerProfiles, s.Duration, s.Round = t.clientProfiles, t.serverProfiles, t.duration, t.round
+	s.ClientProfiles, s.ServerProfiles, s.Duration, s.Round, s.Rounds = t.clientProfiles, t.serverProfiles, t.duration, t.round, t.rounds
 	line, _ := json.Marshal(s) // strings and numbers cannot fail
 	return append(line, '\n')
 }
@@ -63,7 +63,12 @@ func (t trial) onOneCore(ctx context.Context) (s sample, err error) {
 	if cpu == nil {
 		return s, errors.New("this workload needs Linux and taskset")
 	}
-	out, err := t.inChild(ctx, []string{"taskset", "-c", string(cpu[1])}, childSpec{Role: roleClient})
+	return t.inClient(ctx, "taskset", "-c", string(cpu[1]))
+}
+
+// inClient runs the trial with a child for its client.
+func (t trial) inClient(ctx context.Context, under ...string) (s sample, err error) {
+	out, err := t.inChild(ctx, under, childSpec{Role: roleClient})
 	if err == nil {
 		_, err = fmt.Sscan(string(out), &s.mean, &s.p50, &s.p99, &s.cpu, &s.allocs)
 	}
@@ -94,7 +99,7 @@ func runChild(ctx context.Context) error {
 		return fmt.Errorf("%s or %s is unknown here; build both ends from one commit", s.Workload, s.Contender)
 	}
 	t := trial{&options{
-		fabric: s.Fabric, host: s.Host, remote: s.Remote, duration: s.Duration,
+		fabric: s.Fabric, host: s.Host, remote: s.Remote, duration: s.Duration, rounds: s.Rounds,
 		clientProfiles: s.ClientProfiles, serverProfiles: s.ServerProfiles,
 	}, workloads[w], contenders[c], s.Round}
 	switch s.Role {

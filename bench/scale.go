@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"slices"
 	"strings"
 	"sync"
 	"text/tabwriter"
@@ -78,20 +77,23 @@ func (c *crowd) grow(count, burst int) error {
 	return nil
 }
 
-// bestRoundTrip is the best of several short runs, because the two measurements
-// cannot be alternated.
-func (c *crowd) bestRoundTrip(d time.Duration) (float64, error) {
-	n, err := calibrate(c, 64, d/4)
-	var means []float64
-	for i := 0; i < 12 && err == nil; i++ {
+// roundTrips alternates the busy connection with one between two fresh processes.
+func (c *crowd) roundTrips(ctx context.Context, t trial) (beside, alone float64, err error) {
+	short := *t.options
+	short.duration /= 4
+	t.options = &short
+	var besides, alones []float64
+	for range t.rounds {
+		n, err := calibrate(c, t.workload.size, t.duration)
 		start := time.Now()
-		err = c.run(n, nil)
-		means = append(means, time.Since(start).Seconds()/float64(n))
+		err = errors.Join(err, c.run(n, nil))
+		besides = append(besides, time.Since(start).Seconds()/float64(n))
+		s, aloneErr := t.inClient(ctx)
+		if alones = append(alones, s.mean); errors.Join(err, aloneErr) != nil {
+			return 0, 0, errors.Join(err, aloneErr)
+		}
 	}
-	if err != nil {
-		return 0, err
-	}
-	return slices.Min(means), nil
+	return median(besides), median(alones), nil
 }
 
 func runScale(ctx context.Context, o *options, w *workload, field []*contender, out io.Writer) error {
@@ -126,20 +128,19 @@ func measureScale(ctx context.Context, t trial, count, burst int) (err error) {
 	}
 	c := client.(*crowd)
 	defer func() { err = errors.Join(err, c.idle.Close(), c.Close()) }()
-	alone, aloneErr := c.bestRoundTrip(t.duration)
 	empty, emptyErr := server.usageOfBoth(requestSettle)
 
 	start := time.Now()
-	if err := errors.Join(aloneErr, emptyErr, c.grow(count, burst)); err != nil {
+	if err := errors.Join(emptyErr, c.grow(count, burst)); err != nil {
 		return err
 	}
 	setUp := time.Since(start)
 	time.Sleep(8 * t.duration) // by default, long enough for borrowed memory to go back
 	before, beforeErr := server.usageOfBoth(requestSettle)
-	idle := 40 * t.duration // by default, two rounds of pings
+	idle := 60 * t.duration // by default, one liveness timeout
 	time.Sleep(idle)
 	after, afterErr := server.usageOfBoth(requestEnd)
-	beside, err := c.bestRoundTrip(t.duration)
+	beside, alone, err := c.roundTrips(ctx, t)
 
 	perEnd := func(bytes int64) string { return fmt.Sprintf("%.1f KiB", float64(bytes)/float64(2*count<<10)) }
 	fmt.Printf("%s\t%d\t%s\t%.0f/s\t%.2f%%\t%d\t%s\t%s\t%s, alone %s\n", t.contender.name, count, bytesName(burst),

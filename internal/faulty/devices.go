@@ -26,7 +26,7 @@ var Devices = map[string]Profile{
 func card(p Profile, windows verbs.WindowSupport, iwarp bool) Profile {
 	p.CopiesViews = true
 	p.EditLimits = func(l *verbs.Limits) {
-		l.InlineSize, l.Pins, l.ReadCopies = min(l.InlineSize, 256), true, false
+		l.InlineSize, l.Pins, l.ReadCopies, l.QuietSends = min(l.InlineSize, 256), true, false, false
 		l.Windows, l.IWARP = min(l.Windows, windows), l.IWARP || iwarp
 	}
 	return p

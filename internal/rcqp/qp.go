@@ -73,8 +73,8 @@ var lastNumber atomic.Uint64
 type Counters struct {
 	FramesSent, FramesReceived uint64
 	// Posts and Polls are calls to the provider.
-	Posts, Polls, Completions uint64
-	Arms, Events, Parks       uint64
+	Posts, Polls, EmptyPolls, Completions uint64
+	Arms, Parks, Yields                   uint64
 	// CreditStalls counts the times that a frame had to wait for a credit.
 	CreditStalls uint64
 	BytesPulled  uint64
@@ -152,7 +152,9 @@ func (q *QP) Poll() bool {
 func (q *QP) take() bool {
 	q.counters.Polls++
 	n, busy, err := q.qp.Poll(q.completions[:])
-	q.counters.Completions += uint64(n)
+	if q.counters.Completions += uint64(n); !busy {
+		q.counters.EmptyPolls++
+	}
 	for i := 0; i < n && q.err == nil; i++ {
 		c := &q.completions[i]
 		if c.ID == receiveID {
@@ -176,7 +178,7 @@ func (q *QP) Pump() {
 	if q.reads.queue.Len() > 0 {
 		q.startTransfers()
 	}
-	if q.tx.greet || q.tx.padding > 0 || q.rx.shrink || q.credits.mustReturn() {
+	if q.owesFrame() {
 		q.sendOwn()
 	}
 	q.Flush()
@@ -213,7 +215,6 @@ func (q *QP) post() {
 func (q *QP) Completions() {
 	q.Lock()
 	defer q.Unlock()
-	q.counters.Events++
 	q.watch.armed = false
 	if q.watch.parked > 0 && q.crowded() {
 		q.watch.spin = spinPolicy{}

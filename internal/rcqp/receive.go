@@ -80,6 +80,9 @@ func (q *QP) received(c *verbs.Completion) {
 	}
 	q.counters.FramesReceived++
 	q.tx.heard(h, &q.credits)
+	if q.tx.whispered && len(payload) > 0 {
+		q.tx.greet = true
+	}
 	if h.flags&flagMore != 0 || len(message) > SmallSize {
 		q.sawBulk()
 	} else {

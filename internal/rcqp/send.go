@@ -38,6 +38,8 @@ type sender struct {
 	// unheard says that an iWARP dialer's greeting has had no answer.
 	unheard bool
 	stalled bool
+	// whispered says that the last frame did not wake the peer.
+	whispered bool
 }
 
 // An op is signalled work in flight, with what its completion gives back.
@@ -191,7 +193,7 @@ func (q *QP) push(flags Flags, wr *verbs.SendWR, o op) {
 	}
 	header{flags, q.credits.spend(), q.user.Window(), q.rx.largeMap}.put(wr.Buf)
 	tx.padding, tx.greet, tx.stalled = max(0, tx.padding-1), false, false
-	tx.muted = tx.unheard
+	tx.muted, tx.whispered = tx.unheard, false
 	wr.ID = unsignalledID
 	// Soft-iWARP may still read a buffer after a later send has completed.
 	if o.covers = tx.slots.take(wr.Op != verbs.OpSendInline); o.covers > 0 {
@@ -216,9 +218,13 @@ func (q *QP) signal(wr *verbs.SendWR, o op) {
 	q.watch.unsettled = true
 }
 
+func (q *QP) owesFrame() bool {
+	return q.tx.greet || q.tx.padding > 0 || q.rx.shrink || q.credits.mustReturn()
+}
+
 // sendOwn sends the empty frames that this layer needs.
 func (q *QP) sendOwn() {
-	for q.err == nil && (q.tx.greet || q.tx.padding > 0 || q.rx.shrink || q.credits.mustReturn()) {
+	for q.err == nil && q.owesFrame() {
 		if _, ok := q.Send(0, nil); !ok {
 			return
 		}

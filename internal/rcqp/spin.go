@@ -90,6 +90,7 @@ func (q *QP) spinYielding(w *Waiter) {
 			q.watch.brisk = false
 			return
 		}
+		q.counters.Yields++
 		q.mu.Unlock()
 		if yieldThread(); idle%(maxYields/2) == 0 {
 			runtime.Gosched()
@@ -131,6 +132,7 @@ func (q *QP) spinHard(w *Waiter) {
 			break
 		}
 		if t-since > yieldAfter {
+			q.counters.Yields++
 			q.mu.Unlock()
 			yieldUnlessCostly(t)
 			q.Lock()

@@ -20,6 +20,7 @@ var (
 		InlineSize:    maxMessageSize,
 		Windows:       verbs.ExactWindows,
 		ReadCopies:    true,
+		QuietSends:    true,
 	}
 	port = verbs.PortInfo{Device: name, Number: 1, State: verbs.PortActive, MTU: 4096}
 )

@@ -65,7 +65,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 			return err
 		}
 	}
-	if q.out.head != head {
+	if q.out.head != head && (len(sends) > 1 || !sends[0].Quiet) {
 		q.wakePeer()
 	}
 	// A device overruns only if all of this completes before a poll.

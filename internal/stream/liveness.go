@@ -51,8 +51,9 @@ type probe struct {
 	s       *Stream
 	timeout time.Duration
 	clock   *coarse.Clock
-	frames  uint64
-	silent  int
+	// These are the frames received and sent by the last step, and the steps since each.
+	frames, sent uint64
+	silent, mute int
 }
 
 // SetKeepAlive turns liveness on or off. A timeout of zero leaves it as it is.
@@ -86,16 +87,25 @@ func (p *probe) Tick() {
 	if s.live.probe != p {
 		return
 	}
-	if p.silent == deadSteps-1 {
+	if p.silent == deadSteps-1 || s.q.Whispers() {
 		s.q.Poll() // the answer may be waiting
 	}
 	if s.q.Err() != nil {
 		return
 	}
 	p.silent++
-	if frames := s.q.Counters().FramesReceived; frames != p.frames {
-		p.frames, p.silent = frames, 0
+	counters := s.q.Counters()
+	if counters.FramesReceived != p.frames {
+		p.frames, p.silent = counters.FramesReceived, 0
 	}
+	// A sign of life at every other step spares the peer its pings.
+	if p.mute++; counters.FramesSent != p.sent {
+		p.mute = 1
+	} else if p.mute >= pingSteps {
+		s.q.Whisper()
+		p.mute = 0
+	}
+	p.sent = s.q.Counters().FramesSent
 	switch p.silent {
 	case pingSteps:
 		s.due |= flagPing

@@ -3,6 +3,7 @@ package stream_test
 import (
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -89,5 +90,39 @@ func TestWriteNeedsNoReadAfterSmallMessages(t *testing.T) {
 				t.Fatalf("after %d messages, wrote %d bytes: %v", messages, n, err)
 			}
 		}
+	}
+}
+
+// The listener's end neither pings nor polls, so a whisper that it had to see
+// would hold the exchange up for ever.
+func TestWhispersHoldNothingUp(t *testing.T) {
+	a, b := pair(t, testenv.Current().Provider(t))
+	if !a.QP().Whispers() {
+		t.Skip("the device has none")
+	}
+	for _, s := range []*stream.Stream{a, b} {
+		_, _ = s.SetKeepAlive(false, 0), s.SetDeadline(time.Now().Add(testenv.Patience))
+	}
+	whisper := func(s *stream.Stream) {
+		s.QP().Lock()
+		defer s.QP().Unlock()
+		s.QP().Whisper()
+	}
+	r, buf := rand.New(rand.NewPCG(1, 0)), make([]byte, 40)
+	for range 2000 {
+		ends := pick(r, [2]*stream.Stream{a, b}, [2]*stream.Stream{b, a})
+		count, written := r.IntN(len(buf)), make(chan error)
+		go func() {
+			var err error
+			for i := 0; i < count && err == nil; i++ {
+				_, err = ends[0].Write([]byte{0})
+			}
+			written <- err
+		}()
+		for range r.IntN(20) {
+			whisper(pick(r, a, b))
+		}
+		_, err := io.ReadFull(ends[1], buf[:count])
+		check(t, errors.Join(err, <-written))
 	}
 }

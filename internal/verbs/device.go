@@ -36,6 +36,8 @@ type Limits struct {
 	// ReadCopies says that the owner's library serves a READ by copying, so that
 	// QP.CopyWindow works.
 	ReadCopies bool
+	// QuietSends says that SendWR.Quiet has an effect.
+	QuietSends bool
 }
 
 // WindowSupport says how far a device confines a key.

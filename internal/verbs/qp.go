@@ -74,7 +74,9 @@ type SendWR struct {
 	ID uint64
 	Op Op
 	// Signal asks for a completion. Failed work completes without it too.
-	Signal     bool
+	Signal bool
+	// Quiet says that the message need raise no event at the peer.
+	Quiet      bool
 	RemoteKey  uint32
 	RemoteAddr uint64
 	Buf, Tail  []byte
