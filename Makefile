@@ -22,7 +22,7 @@ LINT = $(GOBIN_DIR)/golangci-lint
 # The race detector allocates, so tests that count allocations run without it.
 test:
 	go test -race -run "$$RUN" $(PKG)
-	go test -run Alloc $(PKG)
+	go test -run Alloc ./conn ./mempool ./rpc
 
 # The conn and rpc suites on shm, behind a model of each family of cards. A model
 # allocates, and has a READ depth of its own.

@@ -68,6 +68,9 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	if q.out.head != head && (len(sends) > 1 || !sends[0].Quiet) {
 		q.wakePeer()
 	}
+	if len(recvs) > 0 {
+		q.release() // after the sends, which the peer may be waiting for
+	}
 	// A device overruns only if all of this completes before a poll.
 	if q.recvs.Len()+q.unpolled > q.cqDepth {
 		return errors.New("the completion queue can overrun")
@@ -92,7 +95,6 @@ func (q *qp) postRecvs(recvs []verbs.RecvWR) error {
 	}
 	q.posted += uint32(len(recvs))
 	q.in.ctl.posted.store(q.posted)
-	q.release()
 	return nil
 }
 
@@ -194,7 +196,15 @@ func (q *qp) complete(wr *verbs.SendWR, number uint32, status verbs.Status) {
 	q.done.Push(completion{wr.ID, number, status})
 }
 
+// idle is a spinner's whole poll, and so adds to every message's latency.
+func (q *qp) idle() bool {
+	return !q.failed && q.waiting.Len()+q.serving.Len()+q.done.Len()+q.reads.Len() == 0 && q.in.empty()
+}
+
 func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
+	if q.idle() {
+		return 0, false, nil
+	}
 	if !q.failed {
 		next := q.in.next
 		n, err = q.receive(out)

@@ -102,7 +102,7 @@ func (q *qp) endRead(status verbs.Status) {
 // checkRefused fails the oldest READ if the peer has refused it and sent all
 // that came before.
 func (q *qp) checkRefused() {
-	if q.out.ctl.refused.load() != 0 && wordAt(q.in.mem, q.in.next%ringSize).load() == 0 {
+	if q.out.ctl.refused.load() != 0 && q.in.empty() {
 		q.endRead(verbs.RemoteAccessError)
 	}
 }

@@ -131,6 +131,8 @@ type consumer struct {
 	next uint32
 }
 
+func (c *consumer) empty() bool { return wordAt(c.mem, c.next%ringSize).load() == 0 }
+
 // get returns the next record, or recordNone. The body stays in place until its
 // position is released.
 func (c *consumer) get() (kind recordKind, body []byte, start uint32, err error) {
