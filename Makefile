@@ -15,7 +15,8 @@ export RUN FABRICS
 
 LINT_VERSION := 2.12.2
 GOBIN_DIR = $(or $(shell go env GOBIN),$(firstword $(subst :, ,$(shell go env GOPATH)))/bin)
-LINT = $(GOBIN_DIR)/golangci-lint
+# Set LINT to use a copy of that version that is installed already.
+LINT ?= $(GOBIN_DIR)/golangci-lint
 
 .PHONY: test test-devices fuzz soak soak-rdma test-rdma test-cross lint lint-tool bench bench-rdma
 
@@ -49,7 +50,7 @@ test-rdma:
 test-cross:
 	lab/test-cross
 
-lint: lint-tool
+lint: $(if $(filter file,$(origin LINT)),lint-tool)
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "run gofmt -w on:" $$files; exit 1; }
 	go vet -tags cross $(PACKAGES)
 	@status=0; for m in $(MODULES); do \

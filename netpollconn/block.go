@@ -1,8 +1,10 @@
 package netpollconn
 
 import (
+	"math"
 	"math/bits"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -15,19 +17,47 @@ type block struct {
 	// mem is heap memory, and its length is the part in use.
 	mem []byte
 
-	loan    loan
+	buf     pool.Buffer
+	lender  *loans
 	cleanup runtime.Cleanup
 }
 
-// A loan is a registered buffer, and its connection's count of those.
-type loan struct {
-	buf   pool.Buffer
-	count *atomic.Int32
+// loans holds a connection's lent blocks, and so keeps them from the collector.
+type loans struct {
+	// mu guards blocks.
+	mu     sync.Mutex
+	blocks []*block
 }
 
-func (l loan) end() {
-	l.buf.Release()
-	l.count.Add(-1)
+// maxLoans keeps a program that does not release from slowing other connections.
+const maxLoans = 16
+
+func (l *loans) full() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.blocks) >= maxLoans
+}
+
+// lend returns a block whose last release ends the loan. Programs for netpoll may
+// count on Close for that, which cannot know that no slice is in use. So the
+// collector ends it once the connection and its readers are gone. No device
+// touches the buffer by then.
+func (l *loans) lend(buf pool.Buffer) *block {
+	b := &block{buf: buf, lender: l}
+	b.refs.Store(1)
+	b.cleanup = runtime.AddCleanup(b, pool.Buffer.Release, buf)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.blocks = append(l.blocks, b)
+	return b
+}
+
+func (l *loans) end(b *block) {
+	b.cleanup.Stop()
+	b.buf.Release()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.blocks = slices.DeleteFunc(l.blocks, func(other *block) bool { return other == b })
 }
 
 // Heap blocks of 4 KiB to maxBlock are reused.
@@ -47,22 +77,13 @@ func newBlock(size int) *block {
 	if size <= maxBlock {
 		b, _ = blocks[classOf(size)].Get().(*block)
 		size = 1 << classOf(size)
+	} else {
+		size += min(size/4, math.MaxInt-size) // so that growing it takes few steps
 	}
 	if b == nil {
 		b = &block{mem: make([]byte, 0, size)}
 	}
 	b.refs.Store(1)
-	return b
-}
-
-// lentBlock ends the loan at the last release. Programs for netpoll may count on
-// Close for that, which cannot know that no slice is in use, so the collector
-// ends it once no reader is left either. No device touches the buffer by then.
-func lentBlock(l loan) *block {
-	l.count.Add(1)
-	b := &block{loan: l}
-	b.refs.Store(1)
-	b.cleanup = runtime.AddCleanup(b, loan.end, l)
 	return b
 }
 
@@ -77,9 +98,8 @@ func (b *block) grow(n int) []byte {
 func (b *block) release() {
 	switch {
 	case b.refs.Add(-1) > 0:
-	case b.mem == nil:
-		b.cleanup.Stop()
-		b.loan.end()
+	case b.lender != nil:
+		b.lender.end(b)
 	case cap(b.mem) <= maxBlock:
 		b.mem = b.mem[:0]
 		blocks[classOf(cap(b.mem))].Put(b)

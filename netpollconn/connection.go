@@ -54,7 +54,7 @@ func newConnection(c net.Conn) *connection {
 		nc.source = newPump(c)
 	}
 	nc.in.conn, nc.out.conn = nc, nc
-	nc.intake = intake{r: &nc.in, loans: new(atomic.Int32)}
+	nc.intake.r = &nc.in
 	nc.readLimit.apply, nc.writeLimit.apply = nc.source.SetReadDeadline, c.SetWriteDeadline
 	open.Store(nc, nil)
 	return nc

@@ -343,3 +343,49 @@ func TestDialerSuitsKitex(t *testing.T) {
 		t.Errorf("with no listener: %v, %v", c, err)
 	}
 }
+
+// Thrift's decoders find the end of a message this way.
+func TestGrowingPeekTakesLittleMemory(t *testing.T) {
+	c, peer := card(t).pair(t)
+	data := random(rand.New(rand.NewPCG(4, 0)), 64<<10)
+	must[int](t)(peer.Write(data))
+	slice := must[netpoll.Reader](t)(c.Reader().Slice(len(data)))
+	defer slice.Release() //nolint:errcheck // it cannot fail
+	places := map[*byte]bool{}
+	for n := 8; n <= len(data); n += 8 {
+		p := must[[]byte](t)(slice.Peek(n))
+		if places[&p[0]] = true; !bytes.Equal(p[n-8:], data[n-8:n]) {
+			t.Fatalf("a Peek of %d bytes differs", n)
+		}
+	}
+	if len(places) > 8 {
+		t.Errorf("the bytes were copied %d times", len(places))
+	}
+}
+
+func TestShutdownDuringOnConnect(t *testing.T) {
+	s := card(t)
+	entered, proceed := make(chan struct{}), make(chan struct{})
+	loop := netpollconn.NewEventLoop(nil, &netpollconn.Config{OnConnect: func(ctx context.Context, c netpoll.Connection) context.Context {
+		_, _ = c.Reader().Peek(1)
+		close(entered)
+		<-proceed
+		return ctx
+	}})
+	l := s.listen(t)
+	served := make(chan error)
+	go func() {
+		served <- loop.Serve(struct {
+			net.Listener
+			incomparable func()
+		}{Listener: l})
+	}()
+	must[int](t)(s.dial(t, l).Write([]byte("unread")))
+	<-entered
+	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	defer cancel()
+	time.AfterFunc(20*time.Millisecond, func() { close(proceed) })
+	if err := errors.Join(loop.Shutdown(ctx), <-served); err != nil {
+		t.Error(err)
+	}
+}

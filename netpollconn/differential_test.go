@@ -186,8 +186,10 @@ func TestWriterMatchesNetpoll(t *testing.T) {
 					err = out.WriteByte(byte(n))
 				case 3:
 					other := netpoll.NewLinkBuffer()
-					malloc(other, n)
-					err = out.Append(other)
+					malloc(other, 4)
+					malloc(other, n+1)
+					unfilled[len(unfilled)-1] = unfilled[len(unfilled)-1][:n]
+					err = errors.Join(out.Append(other), out.MallocAck(out.MallocLen()-1))
 				case 4:
 					malloc(out, n+2)
 					err = out.WriteDirect(random(r, size(r)), r.IntN(n+2))

@@ -29,7 +29,7 @@ type eventLoop struct {
 
 	// mu guards the fields below.
 	mu        sync.Mutex
-	listeners map[net.Listener]struct{}
+	listeners map[*net.Listener]struct{} // a listener itself may not be comparable
 	conns     map[*connection]struct{}
 	stopped   bool
 }
@@ -38,7 +38,7 @@ type eventLoop struct {
 // conn.Listen. It calls onRequest, on a goroutine for each connection, for as long
 // as that has unread bytes. A nil cfg means the defaults.
 func NewEventLoop(onRequest netpoll.OnRequest, cfg *Config) netpoll.EventLoop {
-	e := &eventLoop{onRequest: onRequest, listeners: map[net.Listener]struct{}{}, conns: map[*connection]struct{}{}}
+	e := &eventLoop{onRequest: onRequest, listeners: map[*net.Listener]struct{}{}, conns: map[*connection]struct{}{}}
 	if cfg != nil {
 		e.cfg = *cfg
 	}
@@ -59,7 +59,7 @@ func (e *eventLoop) unlessStopped(f func()) bool {
 // Serve closes l, and returns nil after Shutdown.
 func (e *eventLoop) Serve(l net.Listener) error {
 	defer l.Close()
-	if !e.unlessStopped(func() { e.listeners[l] = struct{}{} }) {
+	if !e.unlessStopped(func() { e.listeners[&l] = struct{}{} }) {
 		return nil
 	}
 	for {
@@ -72,7 +72,7 @@ func (e *eventLoop) Serve(l net.Listener) error {
 			continue
 		}
 		if err != nil {
-			if e.unlessStopped(func() { delete(e.listeners, l) }) {
+			if e.unlessStopped(func() { delete(e.listeners, &l) }) {
 				return err
 			}
 			return nil
@@ -125,7 +125,7 @@ func (e *eventLoop) Shutdown(ctx context.Context) error {
 	e.unlessStopped(func() {
 		e.stopped = true
 		for l := range e.listeners {
-			e.running.Go(func() { _ = l.Close() })
+			e.running.Go(func() { _ = (*l).Close() })
 		}
 		for c := range e.conns {
 			go c.shutDown()

@@ -158,13 +158,13 @@ func (c *connection) serve() {
 func (c *connection) handle(f func()) (stillOpen bool) {
 	defer func() { // which runtime.Goexit runs too
 		c.mu.Lock()
-		closed, due := c.closed, c.closeWhenIdle
+		closed, due := c.closed, c.closeWhenIdle && c.drained()
 		c.handling = false
 		c.mu.Unlock()
 		switch {
 		case closed:
 			c.finish()
-		case !stillOpen || due && c.in.Len() == 0:
+		case !stillOpen || due:
 			_ = c.Close()
 		default:
 			return
@@ -175,11 +175,14 @@ func (c *connection) handle(f func()) (stillOpen bool) {
 	return true
 }
 
+// drained reports whether no call of onRequest is due. The caller holds mu.
+func (c *connection) drained() bool { return c.onRequest == nil || c.in.Len() == 0 }
+
 // shutDown closes the connection once it has no request.
 func (c *connection) shutDown() {
 	c.mu.Lock()
 	c.closeWhenIdle = true
-	idle := !c.handling && (c.onRequest == nil || c.in.Len() == 0)
+	idle := !c.handling && c.drained()
 	c.mu.Unlock()
 	if idle {
 		_ = c.Close()

@@ -15,6 +15,8 @@ import (
 type span struct {
 	bytes []byte
 	block *block
+	// owns says that it ends where the bytes of a heap block do, and may add to them.
+	owns bool
 }
 
 // A reader implements netpoll.Reader. Only Len may overlap with its other methods.
@@ -52,7 +54,7 @@ func (r *reader) skip(n int, visit func(span)) {
 	for n > 0 {
 		s := r.spans.At(0)
 		part := min(n, len(s.bytes))
-		visit(span{s.bytes[:part:part], s.block})
+		visit(span{bytes: s.bytes[:part:part], block: s.block})
 		if n, s.bytes = n-part, s.bytes[part:]; len(s.bytes) == 0 {
 			r.spent = append(r.spent, r.spans.Pop().block)
 		}
@@ -61,19 +63,30 @@ func (r *reader) skip(n int, visit func(span)) {
 
 func ignore(span) {}
 
-// join moves the first n bytes to a new block with room for size, which it returns.
-func (r *reader) join(n, size int) *block {
-	b := newBlock(size)
-	for len(b.mem) < n {
+// join makes the first n bytes one span, with room for size in all. It extends the
+// first span if it can, so that a Peek that grows copies each byte only about twice.
+func (r *reader) join(n, size int) {
+	var first span
+	if r.spans.Len() > 0 && r.spans.At(0).owns && len(r.spans.At(0).bytes)+r.spans.At(0).block.room() >= size {
+		first = r.spans.Pop()
+	} else {
+		first = span{block: newBlock(size), owns: true}
+	}
+	for len(first.bytes) < n {
 		s := r.spans.At(0)
-		part := min(n-len(b.mem), len(s.bytes))
-		b.mem = append(b.mem, s.bytes[:part]...)
+		part := min(n-len(first.bytes), len(s.bytes))
+		first.extend(s.bytes[:part])
 		if s.bytes = s.bytes[part:]; len(s.bytes) == 0 {
 			r.spent = append(r.spent, r.spans.Pop().block)
 		}
 	}
-	r.spans.PushFront(span{b.mem, b})
-	return b
+	r.spans.PushFront(first)
+}
+
+// extend needs room in a block that the span owns.
+func (s *span) extend(b []byte) {
+	mem := append(s.block.mem, b...)
+	s.block.mem, s.bytes = mem, mem[len(mem)-len(b)-len(s.bytes):]
 }
 
 func (r *reader) Peek(n int) ([]byte, error) {

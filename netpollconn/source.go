@@ -4,7 +4,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -20,22 +19,18 @@ type source interface {
 	SetReadDeadline(time.Time) error
 }
 
-// maxLoans bounds the registered buffers that one connection's readers hold, so
-// that a program which does not release cannot slow the other connections.
-const maxLoans = 16
-
 // An intake adds a source's bytes to a reader.
 type intake struct {
 	r *reader
 	// want is how many bytes the reader waits for, in all.
 	want  int
-	loans *atomic.Int32
+	loans loans
 }
 
-func (in *intake) MayKeep() bool { return in.loans.Load() < maxLoans }
+func (in *intake) MayKeep() bool { return !in.loans.full() }
 
 func (in *intake) Keep(b []byte, buf pool.Buffer) {
-	in.r.spans.Push(span{b, lentBlock(loan{buf, in.loans})})
+	in.r.spans.Push(span{bytes: b, block: in.loans.lend(buf)})
 	in.r.size.Add(int64(len(b)))
 }
 
@@ -52,12 +47,11 @@ func (in *intake) Copy(b []byte) {
 			r.join(have, size)
 		} else {
 			// The peer may have announced a size that it never sends.
-			r.spans.Push(span{block: newBlock(max(len(b), min(in.want-have, maxBlock)))})
+			r.spans.Push(span{block: newBlock(max(len(b), min(in.want-have, maxBlock))), owns: true})
 		}
 		last = r.spans.At(r.spans.Len() - 1)
 	}
-	last.block.mem = append(last.block.mem, b...)
-	last.bytes = last.block.mem[len(last.block.mem)-len(b)-len(last.bytes):]
+	last.extend(b)
 	r.size.Add(int64(len(b)))
 }
 

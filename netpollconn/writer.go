@@ -1,6 +1,7 @@
 package netpollconn
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -23,10 +24,11 @@ type writer struct {
 
 	// free is the rest of the newest block or frame. extends says that it
 	// continues the last part.
-	free    []byte
-	extends bool
-	blocks  []*block
-	frames  []*frame
+	free     []byte
+	extends  bool
+	blocks   []*block
+	frames   []*frame
+	appended []*netpoll.LinkBuffer
 	// bulk says that the last Flush was too large for a small message.
 	bulk bool
 	// gathered keeps its room between flushes.
@@ -37,11 +39,11 @@ type part struct {
 	bytes []byte
 	// frame is set if bytes is all that is used of it.
 	frame *frame
-	// appended stands for bytes that may not have been written yet.
-	appended *netpoll.LinkBuffer
+	// flushed marks the bytes of an appended buffer that MallocLen does not count.
+	flushed bool
 }
 
-// A frame is registered memory. See lentBlock for its cleanup.
+// A frame is registered memory. See loans.lend for its cleanup.
 type frame struct {
 	stream.Frame
 	cleanup runtime.Cleanup
@@ -100,7 +102,7 @@ func (w *writer) WriteString(s string) (int, error) {
 
 func (w *writer) WriteBinary(b []byte) (int, error) {
 	if len(b) > netpoll.BinaryInplaceThreshold {
-		w.add(part{bytes: b}, len(b))
+		w.add(w.refer(b), len(b))
 		return len(b), nil
 	}
 	p, err := w.Malloc(len(b))
@@ -120,28 +122,47 @@ func (w *writer) Append(other netpoll.Writer) error {
 		return nil
 	}
 	// The caller may close its own buffer once the bytes have moved.
-	own, size := netpoll.NewLinkBuffer(), from.MallocLen()
-	w.add(part{appended: own}, size)
-	return own.Append(from)
+	own, flushed := netpoll.NewLinkBuffer(), from.Len()
+	w.appended = append(w.appended, own)
+	if err := errors.Join(own.Append(from), own.Flush()); err != nil {
+		return err
+	}
+	// The parts refer to the buffer's own memory, which may not be filled yet.
+	for _, b := range nodesOf(own) {
+		if n := min(flushed, len(b)); n > 0 {
+			w.add(part{bytes: b[:n], flushed: true}, 0)
+			b, flushed = b[n:], flushed-n
+		}
+		w.add(part{bytes: b}, len(b))
+	}
+	return nil
 }
 
-// resolve fixes the bytes of the buffers that were appended.
-func (w *writer) resolve() {
-	for i := range w.parts {
-		if p := &w.parts[i]; p.appended != nil && p.bytes == nil {
-			_ = p.appended.Flush() // neither call can fail
-			p.bytes, _ = p.appended.Next(p.appended.Len())
+// nodesOf gives GetBytes room to spare, because its own estimate can miss a node.
+func nodesOf(buf *netpoll.LinkBuffer) [][]byte {
+	for room := 8; ; room *= 4 {
+		if nodes := buf.GetBytes(make([][]byte, room)); len(nodes) < room {
+			return nodes
 		}
 	}
 }
 
-// split makes the last n bytes start a part, and returns its index.
+// refer notes bytes that are sent from where they are, which may be one of the frames.
+func (w *writer) refer(b []byte) part {
+	for _, f := range w.frames {
+		f.shared = f.shared || f.Holds(b)
+	}
+	return part{bytes: b}
+}
+
+// split makes the last n bytes that MallocLen counts start a part, and returns its index.
 func (w *writer) split(n int) int {
-	w.resolve()
 	w.extends = false
 	i := len(w.parts)
-	for ; n > 0 && n >= len(w.parts[i-1].bytes); i-- {
-		n -= len(w.parts[i-1].bytes)
+	for ; n > 0 && (w.parts[i-1].flushed || n >= len(w.parts[i-1].bytes)); i-- {
+		if !w.parts[i-1].flushed {
+			n -= len(w.parts[i-1].bytes)
+		}
 	}
 	if n > 0 {
 		p := &w.parts[i-1]
@@ -158,7 +179,7 @@ func (w *writer) WriteDirect(p []byte, remainCap int) error {
 	}
 	if len(p) > 0 && remainCap >= 0 {
 		at := w.split(remainCap)
-		w.parts, w.size = slices.Insert(w.parts, at, part{bytes: p}), w.size+len(p)
+		w.parts, w.size = slices.Insert(w.parts, at, w.refer(p)), w.size+len(p)
 	}
 	return nil
 }
@@ -187,7 +208,6 @@ func (w *writer) Flush() error {
 
 // flush keeps what it could not send, as netpoll does.
 func (w *writer) flush() (err error) {
-	w.resolve()
 	w.bulk = w.size > rcqp.SmallSize
 	if len(w.unsent) > 0 {
 		w.gathered, w.unsent = append(w.gathered, w.unsent), nil
@@ -231,10 +251,8 @@ func (w *writer) sendGathered() error {
 }
 
 func (w *writer) reset() {
-	for _, p := range w.parts {
-		if p.appended != nil {
-			_ = p.appended.Close()
-		}
+	for _, buf := range w.appended {
+		_ = buf.Close()
 	}
 	for _, f := range w.frames {
 		if f.cleanup.Stop(); !f.sent {
@@ -245,5 +263,5 @@ func (w *writer) reset() {
 	clear(w.frames)
 	clear(w.gathered)
 	w.parts, w.frames, w.gathered, w.blocks = w.parts[:0], w.frames[:0], w.gathered[:0], releaseAll(w.blocks)
-	w.size, w.free, w.extends = 0, nil, false
+	w.size, w.free, w.extends, w.appended = 0, nil, false, nil
 }

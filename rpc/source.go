@@ -60,8 +60,11 @@ func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
 	select {
 	case <-revoked:
 	case <-cancel:
-		if len(src.lent) > 0 { // nothing adds to it once closed is set
-			s.direct.takeBack(src.lent)
+		s.mu.Lock()
+		lent := slices.Clone(src.lent)
+		s.mu.Unlock()
+		if len(lent) > 0 {
+			s.direct.takeBack(lent)
 		}
 	}
 }
@@ -286,6 +289,9 @@ func (s *session) releaseArrived(f frame) error {
 func (e *exposure) end() {
 	e.lease.Stop()
 	e.s.direct.revoke(e.grant, e.bytes)
+	e.s.mu.Lock()
+	e.src.lent = slices.DeleteFunc(e.src.lent, func(g grant) bool { return g == e.grant })
+	e.s.mu.Unlock()
 	e.staging.TryRelease()
 	e.src.exposures.Done()
 }

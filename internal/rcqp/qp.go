@@ -20,7 +20,7 @@ type User interface {
 	// error ends the connection.
 	Arrived(flags Flags, window uint32, size int) error
 	// Window returns the value for the header of a frame that is about to go.
-	Window() uint32
+	Window(whisper bool) uint32
 	// Pump sends what is due, as far as Send allows. It reports whether anything
 	// is left that must go without a further call from the application.
 	Pump() (backlog bool)

@@ -38,8 +38,8 @@ type sender struct {
 	// unheard says that an iWARP dialer's greeting has had no answer.
 	unheard bool
 	stalled bool
-	// whispered says that the last frame did not wake the peer.
-	whispered bool
+	// These say that the next frame, and the last one, do not wake the peer.
+	whispering, whispered bool
 }
 
 // An op is signalled work in flight, with what its completion gives back.
@@ -191,9 +191,9 @@ func (q *QP) push(flags Flags, wr *verbs.SendWR, o op) {
 	if q.rx.shrink {
 		flags, q.rx.shrink = flags|flagShrink, false
 	}
-	header{flags, q.credits.spend(), q.user.Window(), q.rx.largeMap}.put(wr.Buf)
+	header{flags, q.credits.spend(), q.user.Window(tx.whispering), q.rx.largeMap}.put(wr.Buf)
 	tx.padding, tx.greet, tx.stalled = max(0, tx.padding-1), false, false
-	tx.muted, tx.whispered = tx.unheard, false
+	tx.muted, tx.whispered, wr.Quiet = tx.unheard, tx.whispering, tx.whispering
 	wr.ID = unsignalledID
 	// Soft-iWARP may still read a buffer after a later send has completed.
 	if o.covers = tx.slots.take(wr.Op != verbs.OpSendInline); o.covers > 0 {

@@ -20,8 +20,8 @@ func (q *QP) Whisper() {
 	if !q.Whispers() || len(q.rx.slots) < minWhisperDepth || after.returnExpected() || q.rx.held > 0 || q.owesFrame() {
 		return
 	}
-	if _, ok := q.Send(0, nil); ok {
-		q.tx.batch[0].Quiet, q.tx.whispered = true, true
-		q.Flush()
-	}
+	q.tx.whispering = true
+	q.Send(0, nil)
+	q.tx.whispering = false
+	q.Flush()
 }

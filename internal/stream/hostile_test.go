@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -220,6 +221,9 @@ func TestHostilePeerLosesOnlyItsConnection(t *testing.T) {
 			}
 			if got, _ := io.ReadAll(c); len(got) > window {
 				t.Errorf("%d bytes were kept", len(got))
+			}
+			if left := stream.Of(c.(*conn.Conn)).Unread(); left != 0 {
+				t.Errorf("%d bytes are counted that cannot be read", left)
 			}
 		})
 		stillWorks()

@@ -59,7 +59,8 @@ func (in *inbound) grant() uint32 {
 // grantDue reports whether the limit has moved far enough to be worth a frame.
 func (in *inbound) grantDue() bool {
 	limit, span := in.wanted()
-	return limit >= in.limit+span/4
+	// The last step of the opening may be a small one.
+	return limit >= in.limit+span/4 || limit > in.limit && in.arrived == in.limit && in.limit < in.window
 }
 
 func (s *Stream) dataArrived(size int) error {

@@ -146,7 +146,13 @@ func (u *user) Arrived(flags rcqp.Flags, window uint32, size int) error {
 	return nil
 }
 
-func (u *user) Window() uint32 { return u.in.grant() }
+// Window grants nothing in a whisper, which a waiting writer would not see.
+func (u *user) Window(whisper bool) uint32 {
+	if whisper {
+		return uint32(u.in.limit)
+	}
+	return u.in.grant()
+}
 
 func (u *user) Pump() (backlog bool) {
 	s := (*Stream)(u)
@@ -182,6 +188,8 @@ func (u *user) Spill(force bool) {
 
 func (u *user) Failed(err error) {
 	s := (*Stream)(u)
+	// A frame that broke the protocol was counted, and not kept.
+	s.in.arrived = s.in.consumed + uint64(s.in.backlog.size)
 	s.dropStaged()
 	s.inputEnded()
 	s.wakeAll()

@@ -126,3 +126,30 @@ func TestWhispersHoldNothingUp(t *testing.T) {
 		check(t, errors.Join(err, <-written))
 	}
 }
+
+func TestWhisperGrantsNoWindow(t *testing.T) {
+	a, b := pair(t, testenv.Current().Provider(t))
+	for _, s := range []*stream.Stream{a, b} {
+		_, _ = s.SetKeepAlive(false, 0), s.SetDeadline(time.Now().Add(testenv.Patience))
+	}
+	// Each Read frees too little for a frame of its own, and a whisper follows it.
+	check(t, b.SetWindow(16<<10))
+	written := make(chan error)
+	go func() { written <- errorOf(a.Write(make([]byte, 200<<10))) }()
+	for range 200 {
+		check(t, errorOf(io.ReadFull(b, make([]byte, 1<<10))))
+		b.QP().Lock()
+		b.QP().Whisper()
+		b.QP().Unlock()
+	}
+	check(t, <-written)
+}
+
+func TestWholeWindowOpensWithNobodyReading(t *testing.T) {
+	for window := 129 << 10; window < 300<<10; window += 14 << 10 {
+		l := listen(t, conn.ListenConfig{Config: conn.Config{WindowSize: window, LivenessTimeout: -1}})
+		c, err := (&conn.Dialer{Config: conn.Config{LivenessTimeout: -1}}).Dial(testenv.Current().Network, l.Addr().String())
+		check(t, err)
+		check(t, errors.Join(c.SetDeadline(time.Now().Add(testenv.Patience)), errorOf(c.Write(make([]byte, window))), c.Close()))
+	}
+}

@@ -276,6 +276,9 @@ func (s *Stream) NewFrame() (Frame, bool) {
 // Bytes returns the FrameSize bytes to fill.
 func (f Frame) Bytes() []byte { return f.buf.Bytes()[rcqp.HeaderSize:][:FrameSize:FrameSize] }
 
+// Holds reports whether b lies in the frame's memory, or near it.
+func (f Frame) Holds(b []byte) bool { return f.buf.Region().Contains(b) }
+
 // Release gives back a frame that will not be written.
 func (f Frame) Release() { f.buf.Release() }
 
