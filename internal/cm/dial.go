@@ -1,10 +1,12 @@
 package cm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -13,9 +15,30 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// working holds the providers whose last dial found a good port. Their next one
-// skips the survey of all devices, which takes milliseconds.
-var working sync.Map
+// working holds the last two providers whose dial found a good port. Their next
+// one skips the survey of all devices, which takes milliseconds.
+var working struct {
+	// mu guards providers.
+	mu        sync.Mutex
+	providers [2]verbs.Provider
+}
+
+func works(p verbs.Provider) bool {
+	working.mu.Lock()
+	defer working.mu.Unlock()
+	return slices.Contains(working.providers[:], p)
+}
+
+func setWorks(p verbs.Provider, ok bool) {
+	working.mu.Lock()
+	defer working.mu.Unlock()
+	switch i := slices.Index(working.providers[:], p); {
+	case ok && i < 0:
+		working.providers = [2]verbs.Provider{p, cmp.Or(working.providers[:]...)}
+	case !ok && i >= 0:
+		working.providers[i] = nil
+	}
+}
 
 // Dial connects to remote. It returns once the listener's library has accepted,
 // whether or not its application has.
@@ -66,14 +89,14 @@ func dial(ctx context.Context, local, remote netip.AddrPort, cfg *Config) (*Link
 // resolve looks at the ports first, because on a port that is not active,
 // resolving only times out.
 func resolve(ctx context.Context, local, remote netip.AddrPort, cfg *Config) (verbs.Endpoint, error) {
-	if _, ok := working.Load(cfg.Provider); !ok {
+	if !works(cfg.Provider) {
 		if err := survey.AnyUsable(ctx, cfg.Provider); err != nil {
 			return nil, err
 		}
 	}
 	ep, err := cfg.Provider.Resolve(ctx, local, remote)
 	if errors.Is(err, syscall.EHOSTUNREACH) {
-		working.Delete(cfg.Provider)
+		setWorks(cfg.Provider, false)
 		if problems := survey.Problems(ctx, cfg.Provider); problems != nil {
 			err = fmt.Errorf("%w; also, %w", err, problems)
 		}
@@ -82,11 +105,11 @@ func resolve(ctx context.Context, local, remote netip.AddrPort, cfg *Config) (ve
 		return nil, err
 	}
 	if err := cfg.checkPort(ep.Port()); err != nil {
-		working.Delete(cfg.Provider)
+		setWorks(cfg.Provider, false)
 		_ = ep.Destroy()
 		return nil, err
 	}
-	working.Store(cfg.Provider, nil)
+	setWorks(cfg.Provider, true)
 	return ep, nil
 }
 
