@@ -3,6 +3,8 @@
 //
 // Most programs need only [github.com/sluice-rdma/sluice/conn], whose Listen
 // and Dial give a net.Conn that runs on RDMA, on shared memory or on TCP.
+// [github.com/sluice-rdma/sluice/rpc] makes calls on it, and
+// [github.com/sluice-rdma/sluice/netpollconn] gives it netpoll's interfaces.
 // [github.com/sluice-rdma/sluice/device] describes the machine's RDMA devices,
 // and [github.com/sluice-rdma/sluice/mempool] lends registered memory.
 package sluice

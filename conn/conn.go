@@ -174,7 +174,8 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 // Close ends the connection and every blocked call. Except on TCP, it waits until
 // the peer's library has all the bytes that were written, whether or not the
 // peer's application reads them, so the process may exit right after. It fails if
-// that takes longer than [Config.CloseTimeout].
+// that takes longer than [Config.CloseTimeout]. As on TCP, it does not report that
+// the connection was lost.
 func (c *Conn) Close() error {
 	c.cleanup.Stop()
 	defer c.meter.retire()

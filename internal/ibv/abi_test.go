@@ -120,3 +120,9 @@ int main(void) {
 		t.Errorf("got %q, %v; want %q", out, err, want)
 	}
 }
+
+func BenchmarkCostsOfACgoCall(b *testing.B) {
+	for q := new(qp); b.Loop(); {
+		q.free() // of nothing
+	}
+}

@@ -1,6 +1,7 @@
 package stream_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -20,7 +21,7 @@ import (
 // These benchmarks count the work of one end for each operation, which does not
 // depend on the device's speed. The other end is a process of its own.
 //
-//	go test -run None -bench Costs ./internal/stream
+//	go test -run None -bench Costs ./internal/stream ./internal/ibv
 //	make test-rdma FABRICS=rxe PKG=./internal/stream RUN=None TESTFLAGS=-test.bench=Costs
 
 const peerVariable = "SLUICE_TEST_PEER"
@@ -129,6 +130,16 @@ func BenchmarkCosts(b *testing.B) {
 		req, into := rpc.Message{Body: [][]byte{buf.Bytes()[:1<<20]}}, [][]byte{buf.Bytes()[1<<20:]}
 		call(b, func(c *rpc.Client) error { return errorOf(c.CallBuffers(context.Background(), "echo", req, into)) })
 	})
+}
+
+// A card leaves one copy to each end. Its source or its target is usually not in the cache.
+func BenchmarkCostsOfCopying(b *testing.B) {
+	const size = 64 << 10
+	hot, cold := make([]byte, size), bytes.Repeat([]byte{1}, 256<<20)
+	b.SetBytes(size)
+	for at := 0; b.Loop(); at = (at + size) % len(cold) {
+		copy(hot, cold[at:])
+	}
 }
 
 func errorOf[T any](_ T, err error) error { return err }
