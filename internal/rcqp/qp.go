@@ -205,9 +205,7 @@ func (q *QP) post() {
 			q.rx.outstanding += len(q.rx.reposts)
 		}
 	}
-	for i := range q.tx.batch {
-		q.tx.batch[i].Tail = nil // the caller's memory
-	}
+	clear(q.tx.batch) // or an idle connection would keep its caller's last body alive
 	q.rx.reposts, q.tx.batch = q.rx.reposts[:0], q.tx.batch[:0]
 }
 

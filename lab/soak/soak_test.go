@@ -97,10 +97,11 @@ func count() holdings {
 	return holdings{runtime.NumGoroutine(), len(descriptors), int(mem.HeapAlloc >> 10), resident * os.Getpagesize() >> 10, int(pooled.PinnedBytes+pooled.UnpinnedBytes) >> 10}
 }
 
-// within allows for what the runtime keeps, and for buffers that the first period did not need.
+// within allows for what the runtime keeps, and for the last two broken devices,
+// which the dialer remembers with the bodies that they were moving.
 func (h holdings) within(first holdings) error {
 	if h.Goroutines > first.Goroutines+4 || h.Descriptors > first.Descriptors || h.PoolKiB > first.PoolKiB+1<<10 ||
-		h.HeapKiB > first.HeapKiB+2<<10 || h.ResidentKiB > 2*first.ResidentKiB+128<<10 {
+		h.HeapKiB > first.HeapKiB+6<<10 || h.ResidentKiB > 2*first.ResidentKiB+128<<10 {
 		return fmt.Errorf("the process holds %+v, and held %+v", h, first)
 	}
 	return nil
