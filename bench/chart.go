@@ -9,12 +9,6 @@ import (
 	"strings"
 )
 
-// A result is one finished table.
-type result struct {
-	workload *workload
-	rows     []row
-}
-
 // A chart has message sizes along it, and both of its axes are logarithmic.
 type chart struct {
 	file, title string

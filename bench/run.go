@@ -5,7 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 )
+
+// A result is one table.
+type result struct {
+	workload *workload
+	rows     []row
+}
 
 // A row collects one contender's rounds of one workload.
 type row struct {
@@ -15,72 +23,84 @@ type row struct {
 }
 
 func run(ctx context.Context, o *options, out, progress io.Writer) error {
-	ran, show := false, printTable
+	var results []result
+	var scale *workload
+	for _, w := range workloads {
+		switch field := o.field(w); {
+		case !o.selects(w) || len(field) == 0:
+		case w.kind == kindScale:
+			scale = w
+		default:
+			results = append(results, result{w, make([]row, len(field))})
+			for i, c := range field {
+				results[len(results)-1].rows[i].contender = c
+			}
+		}
+	}
+	if results == nil && scale == nil {
+		return fmt.Errorf("-workloads and -contenders select nothing on %s; the workloads are %s", o.fabric, workloadNames())
+	}
+	printHeading(out, o)
+	if results != nil {
+		if err := runTables(ctx, o, results, out, progress); err != nil {
+			return err
+		}
+	}
+	if scale != nil {
+		return runScale(ctx, o, scale, o.field(scale), out)
+	}
+	return nil
+}
+
+func runTables(ctx context.Context, o *options, results []result, out, progress io.Writer) error {
+	// The points of a chart are compared with each other, so they take turns too.
+	together, show := 1, printTable
+	if o.charts != "" {
+		together = len(results)
+	}
 	if o.benchstat {
 		show = printRounds
 	}
-	var results []result
-	for _, w := range workloads {
-		field := o.field(w)
-		if !o.selects(w) || len(field) == 0 {
-			continue
+	for group := range slices.Chunk(results, together) {
+		for round := range o.rounds {
+			for _, r := range group {
+				if err := r.runRound(ctx, o, round, progress); err != nil {
+					return err
+				}
+			}
 		}
-		if !ran {
-			printHeading(out, o)
-			ran = true
-		}
-		if w.kind == kindScale {
-			if err := runScale(ctx, o, w, field, out); err != nil {
+		for _, r := range group {
+			if err := show(out, r.workload, r.rows); err != nil {
 				return err
 			}
-			continue
-		}
-		rows, err := runWorkload(ctx, o, w, field, progress)
-		if err != nil {
-			return err
-		}
-		results = append(results, result{w, rows})
-		if err := show(out, w, rows); err != nil {
-			return err
 		}
 	}
-	if !ran {
-		return fmt.Errorf("-workloads and -contenders select nothing on %s; the workloads are %s", o.fabric, workloadNames())
+	if !o.benchstat {
+		_, _ = io.WriteString(out, legend) // a broken output has failed a table
 	}
 	if o.charts != "" {
-		if err := writeCharts(o, results); err != nil {
-			return err
-		}
+		return writeCharts(o, results)
 	}
-	if o.benchstat || results == nil {
-		return nil
-	}
-	_, err := io.WriteString(out, legend)
-	return err
+	return nil
 }
 
-func runWorkload(ctx context.Context, o *options, w *workload, field []*contender, progress io.Writer) ([]row, error) {
-	rows := make([]row, len(field))
-	for i, c := range field {
-		rows[i].contender = c
-	}
-	for round := range o.rounds {
-		for i := range rows {
-			// Rotating spreads the machine's drift over all the contenders.
-			r := &rows[(round+i)%len(rows)]
-			t := trial{o, w, r.contender, round}
-			s, err := t.measure(ctx)
-			switch {
-			case errors.Is(err, errStalled):
-				// Another program's fault must not cost the whole run. The table shows it.
-				r.stalls++
-				_, _ = fmt.Fprintf(progress, "%v: %v\n", t, err)
-			case err != nil:
-				return nil, fmt.Errorf("%v: %w", t, err)
-			default:
-				r.samples = append(r.samples, s)
-			}
+func (res result) runRound(ctx context.Context, o *options, round int, progress io.Writer) error {
+	for i := range res.rows {
+		// Rotating spreads the machine's drift over all the contenders.
+		r := &res.rows[(round+i)%len(res.rows)]
+		t := trial{o, res.workload, r.contender, round}
+		s, err := t.measure(ctx)
+		switch {
+		case errors.Is(err, errStalled):
+			// Another program's fault must not cost the whole run. The table shows it.
+			r.stalls++
+			reason, _, _ := strings.Cut(err.Error(), "\n")
+			_, _ = fmt.Fprintf(progress, "%v: %s\n", t, reason)
+		case err != nil:
+			return fmt.Errorf("%v: %w", t, err)
+		default:
+			r.samples = append(r.samples, s)
 		}
 	}
-	return rows, nil
+	return nil
 }
