@@ -28,7 +28,9 @@ func TestSameAPI(t *testing.T) {
 		goos, goarch, _ := strings.Cut(target, "/")
 		got := exportedAPI(t, "CGO_ENABLED=0", "GOOS="+goos, "GOARCH="+goarch)
 		for _, line := range missingFrom(got, want) {
-			t.Errorf("%s without cgo lacks: %s", target, line)
+			if goarch != "386" || !strings.Contains(line, "netpollconn.") { // netpoll itself does not compile there
+				t.Errorf("%s without cgo lacks: %s", target, line)
+			}
 		}
 		for _, line := range missingFrom(want, got) {
 			t.Errorf("%s without cgo adds: %s", target, line)
@@ -70,7 +72,7 @@ func missingFrom(have, want api) []string {
 }
 
 func exportedAPI(t *testing.T, env ...string) api {
-	list := exec.Command("go", "list", "-export", "-f", "{{.ImportPath}} {{.Name}} {{.Export}}", "./...")
+	list := exec.Command("go", "list", "-e", "-export", "-f", "{{.ImportPath}} {{.Name}} {{.Export}}", "./...")
 	list.Env = append(os.Environ(), env...)
 	list.Stderr = os.Stderr
 	out, err := list.Output()
@@ -81,7 +83,7 @@ func exportedAPI(t *testing.T, env ...string) api {
 	for line := range strings.Lines(string(out)) {
 		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), " ", 3)
 		path, name, export := fields[0], fields[1], fields[2]
-		if name == "main" || under(path, module+"/internal") {
+		if name == "main" || export == "" || under(path, module+"/internal") {
 			continue
 		}
 		open := func(string) (io.ReadCloser, error) { return os.Open(export) }

@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -364,8 +365,10 @@ func TestReadBothWaysOnTinyPool(t *testing.T) {
 			// Two nodes, each with a pool that its server and its client share.
 			var nodes [2]context.Context
 			var addresses [2]string
+			// shm itself needs no pool for a body, so a card stands in front of it.
+			card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices["mlx5"])
 			for i := range nodes {
-				nodes[i] = backend.With(rawContext(t), backend.Override{Pool: testenv.NewPool(t, limit)})
+				nodes[i] = backend.With(rawContext(t), backend.Override{SHM: card, Pool: testenv.NewPool(t, limit)})
 				_, addresses[i] = rawServe(nodes[i], t, ServerConfig{Config: rawConfig()})
 			}
 			clients := []*Client{
