@@ -24,6 +24,8 @@ type call struct {
 	body     []byte
 	deferred bool
 	err      *Error
+	// counted says that the caller is among the session's woken.
+	counted bool
 }
 
 var calls = sync.Pool{New: func() any { return &call{answered: make(chan struct{}, 1)} }}
@@ -75,13 +77,17 @@ func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Err
 	if flags&flagDeferred != 0 {
 		defer s.closeSource(id, s.openSource(id, body, c.buffers), ctx.Done())
 	}
-	s.sendMessage(kindCall, flags, id, &m, false)
+	s.sendCall(flags, id, &m)
 	held.recycle()
 	if leads {
 		s.lead(c)
 	}
 	if !s.awaitAnswer(ctx, id, c) {
 		return true, interrupted(ctx)
+	}
+	if c.counted {
+		c.counted = false
+		s.woken.Done()
 	}
 	if c.deferred {
 		return true, s.pullReply(ctx, id, c)
@@ -180,6 +186,8 @@ func (s *clientSession) replyArrived(f frame) error {
 	if err = s.takeReply(c, f.flags, &m); err != nil {
 		c.err = unavailable(err)
 	}
+	c.counted = true
+	s.woken.Add(1)
 	c.answered <- struct{}{}
 	return err
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -32,6 +31,11 @@ type clientSession struct {
 	greeted, retired chan struct{}
 	retire           func()
 	usable           atomic.Bool
+	// woken counts the callers that have been given a reply and have not run since.
+	// Only the goroutine with the reader's role adds to it or waits for it.
+	woken sync.WaitGroup
+	// batching says that the read loop is about to flush the writer.
+	batching atomic.Bool
 
 	// The session's mu guards these.
 	slots             map[uint64]slot
@@ -116,11 +120,14 @@ func (s *clientSession) dispatch() (n int, err error) {
 func (s *clientSession) readLoop() {
 	for read := s.conn.Read; ; {
 		n, err := s.dispatch()
-		if err == nil && n > 0 && s.stream != nil && s.stream.Brisk() {
-			if s.standDown() {
+		if err == nil && n > 0 && s.stream != nil {
+			brisk := s.stream.Brisk()
+			if brisk && s.standDown() {
 				return
 			}
-			runtime.Gosched() // the callers that were woken come before the spin
+			if brisk || n > 1 {
+				s.awaitWoken()
+			}
 		}
 		if err == nil {
 			_, err = s.in.fill(read)
@@ -129,6 +136,25 @@ func (s *clientSession) readLoop() {
 			s.readFailed(err)
 			return
 		}
+	}
+}
+
+// awaitWoken lets the callers run before the read loop spins, which would take a
+// processor from them. The calls that they make meanwhile go out together.
+func (s *clientSession) awaitWoken() {
+	s.batching.Store(true)
+	s.woken.Wait()
+	s.batching.Store(false)
+	s.out.flush()
+}
+
+// sendCall leaves a small call to the read loop's flush, if one is coming.
+func (s *clientSession) sendCall(flags frameFlags, id uint64, m *message) {
+	hold := s.batching.Load()
+	s.sendMessage(kindCall, flags, id, m, hold)
+	// The flush may have come before the call was queued.
+	if hold && (!s.batching.Load() || !s.out.hasRoom(batchSize)) {
+		s.out.flush()
 	}
 }
 

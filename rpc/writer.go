@@ -3,6 +3,8 @@ package rpc
 import (
 	"sync"
 	"sync/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/rcqp"
 )
 
 // Bodies wait while more than bulkBacklog is unwritten, and calls and replies
@@ -11,6 +13,10 @@ const (
 	bulkBacklog = 2 * chunkSize
 	callBacklog = 1 << 20
 )
+
+// A batch of small frames goes once it is over batchSize. It then fits a small
+// receive as a rule, and the peer works on it while the next one gathers.
+const batchSize = rcqp.SmallSize * 7 / 8
 
 var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
