@@ -107,7 +107,7 @@ int main(void) {
 	struct sl_ibv_cq cq = {.context = &context};
 	struct sl_ibv_send_wr send;
 	struct sl_ibv_recv_wr recv;
-	for (style = 0; style < 3; style++) printf("%d %d %d ", sl_post(&qp, NULL, &send), sl_post(&qp, &recv, NULL), sl_arm(&cq));
+	for (style = 0; style < 3; style++) printf("%d %d %d ", sl_post((uintptr_t)&qp, 0, (uintptr_t)&send), sl_post((uintptr_t)&qp, (uintptr_t)&recv, 0), sl_arm(&cq));
 }`
 	program := filepath.Join(t.TempDir(), "styles")
 	build := exec.Command("cc", "-I.", "-o", program, "-xc", "-", "-ldl")

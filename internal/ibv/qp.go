@@ -68,13 +68,16 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		if err != nil {
 			return err
 		}
-		if code := C.sl_post(q.qp, q.b.layOutRecvs(recvs[:nr]), sendList); code != 0 {
+		if code := C.sl_post(address(q.qp), address(q.b.layOutRecvs(recvs[:nr])), address(sendList)); code != 0 {
 			return codeError("posting to the queue pair", code)
 		}
 		recvs, sends = recvs[nr:], sends[ns:]
 	}
 	return nil
 }
+
+// address is for C memory only, which never moves.
+func address[T any](p *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(p))) }
 
 func sgeOf(b []byte, lkey uint32) C.struct_sl_ibv_sge {
 	return C.struct_sl_ibv_sge{addr: C.uint64_t(verbs.Address(b)), length: C.uint32_t(len(b)), lkey: C.uint32_t(lkey)}
@@ -122,7 +125,7 @@ func (b *batch) layOutSends(sends []verbs.SendWR) (list *C.struct_sl_ibv_send_wr
 }
 
 func (q *qp) Poll(out []verbs.Completion) (int, bool, error) {
-	n := int(C.sl_poll(q.cq, C.int(min(len(out), batchSize)), &q.b.wcs[0]))
+	n := int(C.sl_poll(address(q.cq), C.int(min(len(out), batchSize)), address(&q.b.wcs)))
 	if n < 0 {
 		return 0, false, errors.New("ibv_poll_cq failed; see the kernel log")
 	}

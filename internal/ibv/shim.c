@@ -42,17 +42,19 @@ static int positive(int rc) {
 	return rc < 0 ? -rc : rc;
 }
 
-int sl_post(struct sl_ibv_qp *qp, struct sl_ibv_recv_wr *recvs, struct sl_ibv_send_wr *sends) {
+int sl_post(uintptr_t address, uintptr_t recvs, uintptr_t sends) {
+	struct sl_ibv_qp *qp = (void *)address;
 	struct sl_ibv_recv_wr *bad_recv;
 	struct sl_ibv_send_wr *bad_send;
 	int rc = errno = 0;
-	if (recvs) rc = qp->context->post_recv(qp, recvs, &bad_recv);
-	if (sends && !rc) rc = qp->context->post_send(qp, sends, &bad_send);
+	if (recvs) rc = qp->context->post_recv(qp, (void *)recvs, &bad_recv);
+	if (sends && !rc) rc = qp->context->post_send(qp, (void *)sends, &bad_send);
 	return positive(rc);
 }
 
-int sl_poll(struct sl_ibv_cq *cq, int n, struct sl_ibv_wc *wc) {
-	return cq->context->poll_cq(cq, n, wc);
+int sl_poll(uintptr_t address, int n, uintptr_t wcs) {
+	struct sl_ibv_cq *cq = (void *)address;
+	return cq->context->poll_cq(cq, n, (void *)wcs);
 }
 
 int sl_arm(struct sl_ibv_cq *cq) {

@@ -54,9 +54,13 @@ SL_CM(SL_DECLARE)
 // sl_load opens both libraries. It returns 0, or -1 with the reason in why.
 int sl_load(char *why, size_t size);
 
+// These two take addresses of C memory as integers, because cgo searches the Go
+// heap for every pointer that is passed.
+//
 // sl_post posts either list or both, and returns 0 or a positive errno.
-int sl_post(struct sl_ibv_qp *qp, struct sl_ibv_recv_wr *recvs, struct sl_ibv_send_wr *sends);
-int sl_poll(struct sl_ibv_cq *cq, int n, struct sl_ibv_wc *wc);
+int sl_post(uintptr_t qp, uintptr_t recvs, uintptr_t sends);
+int sl_poll(uintptr_t cq, int n, uintptr_t wcs);
+
 int sl_arm(struct sl_ibv_cq *cq);
 // sl_take_cq_event gets and acknowledges one event, and returns 0 if there was one.
 int sl_take_cq_event(struct sl_ibv_comp_channel *channel);
