@@ -23,6 +23,9 @@ type reader struct {
 	unsafe bool
 }
 
+// underWay reports whether a READ may be in flight in either direction.
+func (r *reader) underWay() bool { return len(r.active)+len(r.exposures) > 0 }
+
 type transfer struct {
 	wr       verbs.SendWR // what is left to post
 	inFlight int

@@ -19,6 +19,12 @@ const (
 	pollsPerCheck = 32
 	maxSkips      = 256
 	maxYields     = 2048
+	// A software device needs every processor for as long as a READ lasts.
+	maxYieldsInRead = 16
+	// Go preempts a goroutine after 10 ms. One that is in C just then loses its
+	// processor to another thread, and the runtime's monitor wakes some sixty times.
+	// Entering the scheduler a little sooner is much cheaper.
+	rescheduleAfter = 8 * time.Millisecond
 )
 
 var (
@@ -85,15 +91,19 @@ func (q *QP) spin(w *Waiter) {
 // is what moves the bytes. Its limit is a count, which scales with the machine.
 func (q *QP) spinYielding(w *Waiter) {
 	for idle := 1; !w.woken; idle++ {
-		if idle > maxYields {
+		if idle > maxYields || idle > maxYieldsInRead && q.reads.underWay() {
 			q.watch.spin.wasted()
 			q.watch.brisk = false
 			return
 		}
 		q.counters.Yields++
-		q.mu.Unlock()
-		if yieldThread(); idle%(maxYields/2) == 0 {
+		if t := now(); t-q.watch.rescheduled > rescheduleAfter || idle%(maxYields/2) == 0 {
+			q.watch.rescheduled = t
+			q.mu.Unlock()
 			runtime.Gosched()
+		} else {
+			q.mu.Unlock()
+			yieldThread()
 		}
 		if q.Lock(); q.Poll() {
 			idle = 0

@@ -36,7 +36,9 @@ type watcher struct {
 	busyTicks      int
 	// quietSince is when the sweeper last found a completion.
 	quietSince time.Duration
-	spin       spinPolicy
+	// rescheduled is when a spinner last entered Go's scheduler by choice.
+	rescheduled time.Duration
+	spin        spinPolicy
 }
 
 // A QP that has been polled through busyTicks ticks in a row is left alone for
