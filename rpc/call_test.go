@@ -42,6 +42,27 @@ func TestConcurrentCalls(t *testing.T) {
 	})
 }
 
+// A call that is made while other callers are waking waits for theirs to join it.
+// Here none of them calls again, and nothing else is sent that could take it along.
+func TestABatchGoesThoughNoCallFillsIt(t *testing.T) {
+	c := fabric.serve(t, nil).client(t, nil)
+	ctx := patient(t)
+	for round := range 100 {
+		var callers [8]<-chan error
+		for i := range callers {
+			callers[i] = start(func() error {
+				if err := roundTrip(ctx, c, "echo", noise(byte(i), 10)); err != nil || i != round%len(callers) {
+					return err
+				}
+				return roundTrip(ctx, c, "echo", nil)
+			})
+		}
+		for _, done := range callers {
+			must(t, await(t, done))
+		}
+	}
+}
+
 func TestCallsFinishInAnyOrder(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
 		s := on.serve(t, nil)
