@@ -3,11 +3,13 @@
 package conn_test
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -104,6 +106,49 @@ func TestStreamBetweenProcesses(t *testing.T) {
 		data := noise(1, s.bulk())
 		waitAll(t, spawn(func() error { return putLast(c, data) }), spawn(func() error { return getLast(c, data) }))
 		noError(t, peer.Wait())
+	})
+}
+
+// Waiting works differently on one processor, which a process learns as it starts.
+func TestOnOneProcessor(t *testing.T) {
+	if testenv.Modelled() {
+		t.Skip("a model of a card changes nothing about it")
+	}
+	binary, err := os.Executable()
+	noError(t, err)
+	cmd := exec.Command(binary, "-test.v", "-test.timeout=5m",
+		"-test.run=^Test(SmallEchoes|StreamBetweenProcesses|AbortedReadsLoseNothing|CloseWakesEveryBlockedCall)$")
+	waitAll(t, spawn(func() error {
+		runtime.LockOSThread() // for good, so that the confined thread ends
+		var allowed, one unix.CPUSet
+		if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+			return err
+		}
+		for cpu := 0; one.Count() == 0; cpu++ {
+			if allowed.IsSet(cpu) {
+				one.Set(cpu)
+			}
+		}
+		if err := unix.SchedSetaffinity(0, &one); err != nil {
+			return err
+		}
+		out, err := cmd.CombinedOutput()
+		if err != nil || !bytes.Contains(out, []byte("--- PASS: TestSmallEchoes")) {
+			return errors.Join(err, errors.New(string(out)))
+		}
+		return nil
+	}))
+}
+
+func TestSmallEchoes(t *testing.T) {
+	onAll(t, func(t *testing.T, s stack) {
+		peer, c := s.startPeer(t, "echo", 0)
+		for i := range 200 {
+			data := noise(i, 1+i)
+			noError(t, put(c, data))
+			noError(t, get(c, data))
+		}
+		noError(t, errors.Join(c.Close(), peer.Wait()))
 	})
 }
 

@@ -67,6 +67,9 @@ func (q *QP) giveBack(b *borrowing, buf pool.Buffer) {
 	buf.Release()
 }
 
+// bulky reports whether large messages have moved since the last tick.
+func (q *QP) bulky() bool { return q.rx.large.used || q.tx.large.used }
+
 func (q *QP) sawBulk() {
 	if q.rx.cutShort++; q.rx.cutShort >= growAfter {
 		q.rx.wantLarge = true
@@ -96,7 +99,7 @@ func (t *trimmer) Tick() {
 		return
 	}
 	rx, tx := &q.rx, &q.tx
-	active := rx.large.used || tx.large.used
+	active := q.bulky()
 	if !rx.large.used {
 		// A posted receive cannot be withdrawn, so the peer has to fill it.
 		rx.shrink, rx.wantLarge = rx.shrink || rx.wantLarge && rx.large.count > 0, false

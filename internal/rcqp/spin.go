@@ -65,6 +65,10 @@ func (p *spinPolicy) wasted() {
 // wait should go on without an event: it did pay, or the sweeper is to take over.
 func (q *QP) spin(w *Waiter) {
 	watch := &q.watch
+	if runtime.NumCPU() == 1 {
+		watch.brisk = q.takeTurns(w)
+		return
+	}
 	limit := maxSpinners()
 	if watch.brisk = limit > 0 && watch.spin.worthTrying(); !watch.brisk {
 		return
@@ -114,7 +118,7 @@ func (q *QP) spinYielding(w *Waiter) {
 
 func (q *QP) spinHard(w *Waiter) {
 	watch, patience := &q.watch, spinTime
-	if q.rx.large.used || q.tx.large.used {
+	if q.bulky() {
 		patience = bulkSpinTime
 	}
 	var since time.Duration // of the last progress, or zero if the clock has not been read since

@@ -36,7 +36,7 @@ type watcher struct {
 	busyTicks      int
 	// quietSince is when the sweeper last found a completion.
 	quietSince time.Duration
-	// rescheduled is when a spinner last entered Go's scheduler by choice.
+	// rescheduled is when a waiter last entered Go's scheduler by choice.
 	rescheduled time.Duration
 	spin        spinPolicy
 }

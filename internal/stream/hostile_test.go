@@ -88,7 +88,7 @@ func (p *rawPeer) postReceive() error {
 // pollUntil takes in frames meanwhile, and reports false once the connection has ended.
 func (p *rawPeer) pollUntil(done func(sent bool) bool) bool {
 	var out [rawDepth]verbs.Completion
-	for deadline, sent := time.Now().Add(testenv.Patience), false; !done(sent); runtime.Gosched() {
+	for deadline, sent := time.Now().Add(testenv.Patience), false; !done(sent); p.pause() {
 		n, _, err := p.qp.Poll(out[:])
 		for _, c := range out[:n] {
 			switch frame := c.View; {
@@ -113,6 +113,16 @@ func (p *rawPeer) pollUntil(done func(sent bool) bool) bool {
 		}
 	}
 	return true
+}
+
+// pause lets the other end run. On one processor that takes a real wait: a loop of
+// Gosched keeps Go from polling for its events, and a flood would be a trickle.
+func (p *rawPeer) pause() {
+	if runtime.GOMAXPROCS(0) > 1 {
+		runtime.Gosched()
+	} else {
+		time.Sleep(time.Microsecond)
+	}
 }
 
 func (p *rawPeer) frame(flags uint16, payload []byte) []byte {
