@@ -81,15 +81,17 @@ func TestSickDevicesHideNoOther(t *testing.T) {
 func TestHungListingHoldsOneGoroutine(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx := inject(t, faulty.Profile{ListingHangs: true})
-		before := runtime.NumGoroutine()
 		for range 50 {
 			if list, err := device.List(ctx); !errors.Is(err, context.DeadlineExceeded) {
 				t.Fatalf("got %+v, %v", list, err)
 			}
 		}
 		synctest.Wait()
-		if n := runtime.NumGoroutine() - before; n > 1 {
-			t.Errorf("%d goroutines are left", n)
+		// NumGoroutine could still count the last deadline's goroutine, as it exits.
+		stacks := make([]byte, 1<<20)
+		stacks = stacks[:runtime.Stack(stacks, true)]
+		if n := strings.Count(string(stacks), "created by github.com/sluice-rdma/sluice/internal/survey."); n != 1 {
+			t.Errorf("%d goroutines are left:\n%s", n, stacks)
 		}
 	})
 }
