@@ -57,9 +57,10 @@ func TestProxyPassesHalfClosesAndResets(t *testing.T) {
 	for first := range 2 {
 		ends := connect(t, front, l)
 		for _, i := range []int{first, 1 - first} {
+			sender := ends[i]
 			go func() {
-				_, _ = io.WriteString(ends[i], text)
-				_ = ends[i].CloseWrite()
+				_, _ = io.WriteString(sender, text)
+				_ = sender.CloseWrite()
 			}()
 			if got, err := io.ReadAll(ends[1-i]); err != nil || string(got) != text {
 				t.Fatalf("from end %d: %d bytes, %v", i, len(got), err)
