@@ -2,15 +2,24 @@ MODULES := . bench examples prometheus
 PACKAGES := $(MODULES:%=./%/...)
 PACKAGES := $(PACKAGES:././%=./%)
 
+# These start first, so that the others fill the time in which they wait.
+SLOWEST := ./conn ./rpc ./bench
+
 # These narrow a run: make test-rdma PKG=./conn RUN=Deadline FABRICS=rxe
-PKG ?= $(PACKAGES)
+PKG ?= $(SLOWEST) $(PACKAGES)
 RUN ?=
 FABRICS ?= rxe siw
 # Flags for the benchmark: make bench ARGS='-workloads rtt -rounds 9'
 ARGS ?=
+# A revision to benchmark beside the working tree: make bench-rdma AGAINST=d2044ca
+AGAINST ?=
+# Where the benchmark finds UCX, or installs it.
+UCX ?= build/ucx
 # How long to soak, and how long to run each fuzz target.
 SOAK ?= 20m
 FUZZ ?= 30s
+# How many packages, and parallel tests in each, run at once. Many of them only wait.
+JOBS ?= $(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 4)))
 export RUN FABRICS
 
 LINT_VERSION := 2.12.2
@@ -18,20 +27,36 @@ GOBIN_DIR = $(or $(shell go env GOBIN),$(firstword $(subst :, ,$(shell go env GO
 # Set LINT to use a copy of that version that is installed already.
 LINT ?= $(GOBIN_DIR)/golangci-lint
 
-.PHONY: test test-devices fuzz soak soak-rdma test-rdma test-cross lint lint-tool bench bench-rdma
+.PHONY: test test-race test-plain test-devices test-nethttp fuzz soak soak-rdma test-rdma test-rdma-core test-cross lint lint-tool bench bench-rdma
+
+test:
+	@$(MAKE) --no-print-directory -k -j 2 test-race test-plain
+
+# These compute on one goroutine, so the race detector would only slow them.
+SEQUENTIAL := TestAlignedFields|TestAlignedRules|TestCreditRuleInEveryState|TestEveryOrderOfASwitch
+
+# The tag spares Hertz, in the examples, the long compilation of its own JSON library.
+# GORACE spares each process a second's pause at its exit. make lint runs vet.
+test-race:
+	GORACE="atexit_sleep_ms=0 $$GORACE" go test -race -tags stdjson -vet=off -p $(JOBS) -parallel $(JOBS) \
+		-run "$$RUN" -skip '$(SEQUENTIAL)' $(PKG)
 
 # The race detector allocates, so tests that count allocations run without it.
-test:
-	go test -race -run "$$RUN" $(PKG)
-	go test -run Alloc ./conn ./mempool ./rpc
+test-plain:
+	go test -vet=off -run 'Alloc|$(SEQUENTIAL)' ./rpc . ./conn ./mempool ./rcqp ./internal/link ./internal/poller ./internal/tie
 
-# The conn and rpc suites on shm, behind a model of each family of cards. A model
-# allocates, and has a READ depth of its own.
-DEVICES ?= mlx5 irdma bnxt_re erdma cxgb4
+# These suites on shm, behind a model of each family of cards. A model allocates, and
+# has a READ depth of its own.
+DEVICE_SUITES := conn rpc rcqp cm
+DEVICES ?= mlx5 irdma bnxt_re erdma cxgb4 mana
 test-devices:
-	go test -c -o build/ ./conn ./rpc
-	printf '%s\n' $(foreach d,$(DEVICES),$(d) conn $(d) rpc) | xargs -n 2 -P 10 sh -c \
-		'cd $$1 && SLUICE_TEST_DEVICE=$$0 ../build/$$1.test -test.short -test.skip "Alloc|DepthIsNever" -test.run "$$RUN" && echo "ok   $$0 $$1" || { echo "FAIL $$0 $$1"; exit 1; }'
+	go test -c -vet=off -ldflags=-w -o build/ $(DEVICE_SUITES:%=./%)
+	printf '%s\n' $(foreach s,$(DEVICE_SUITES),$(DEVICES:%=% $(s))) | xargs -n 2 -P 10 sh -c \
+		'cd $$1 && SLUICE_TEST_DEVICE=$$0 ../build/$$1.test -test.short -test.parallel $(JOBS) -test.skip "Alloc|DepthIsNever" -test.run "$$RUN" && echo "ok   $$0 $$1" || { echo "FAIL $$0 $$1"; exit 1; }'
+
+# net/http's own tests, with Sluice's listeners and dialers.
+test-nethttp:
+	go run ./lab/nethttp -run "$$RUN"
 
 fuzz:
 	grep -ro --include='*_test.go' '^func Fuzz\w*' . | sed 's|/[^/]*:func | |' | \
@@ -47,24 +72,37 @@ soak-rdma:
 test-rdma:
 	lab/test-rdma $(PKG)
 
+# The ABI test and a short suite, against conda-forge's rdma-core, which is newer than Debian's.
+NEW_CORE := $(CURDIR)/build/rdma-core
+test-rdma-core: $(NEW_CORE)
+	CPATH=$(NEW_CORE)/include go test -count=1 -run ABI ./internal/ibv
+	RDMA_CORE=$(NEW_CORE) FABRICS=rxe lab/test-rdma ./internal/verbs ./lab/quirks
+
+$(NEW_CORE):
+	micromamba create -y -q -p $@ -c conda-forge rdma-core
+
 test-cross:
 	lab/test-cross
 
 lint: $(if $(filter file,$(origin LINT)),lint-tool)
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "run gofmt -w on:" $$files; exit 1; }
-	go vet -tags cross $(PACKAGES)
+	go vet -tags cross,stdjson $(PACKAGES)
 	@status=0; for m in $(MODULES); do \
 		echo "golangci-lint: $$m"; \
-		(cd $$m && "$(LINT)" run --allow-serial-runners ./...) || status=1; \
+		(cd $$m && "$(LINT)" run --build-tags cross,stdjson --allow-serial-runners ./...) || status=1; \
 	done; exit $$status
 
 lint-tool:
 	@test "$$("$(LINT)" version --short 2>/dev/null)" = $(LINT_VERSION) || \
 		go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION)
 
-bench:
-	go run ./bench $(ARGS)
+$(UCX):
+	micromamba create -y -q -p $(abspath $@) -c conda-forge ucx=1.22
 
-bench-rdma:
+bench: | $(UCX)
+	go run ./bench -ucx $(UCX) $(if $(AGAINST),-against $(AGAINST)) $(ARGS)
+
+bench-rdma: | $(UCX)
 	go build -o build/bench ./bench
-	VM_FABRIC=rxe VM_TIMEOUT=$${VM_TIMEOUT:-1800} lab/rdma-vm build/bench -fabric rdma $(ARGS)
+	$(if $(AGAINST),build/bench -against $(AGAINST) -build-only build/bench-against)
+	VM_FABRIC=rxe VM_TIMEOUT=$${VM_TIMEOUT:-1800} lab/rdma-vm build/bench -fabric rdma -ucx $(UCX) $(if $(AGAINST),-against build/bench-against) $(ARGS)

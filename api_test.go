@@ -1,5 +1,3 @@
-//go:build cross
-
 package sluice
 
 import (
@@ -9,66 +7,91 @@ import (
 	"go/token"
 	"go/types"
 	"io"
+	"io/fs"
 	"maps"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 )
 
-// TestSameAPI compiles the library for five platforms, so it runs only under
-// the tag that "make test-cross" sets.
-func TestSameAPI(t *testing.T) {
-	want := exportedAPI(t, "CGO_ENABLED=1")
-	if len(want) == 0 {
-		t.Fatal("found no exported name")
-	}
-	for _, target := range []string{"linux/amd64", "linux/386", "darwin/arm64", "windows/amd64"} {
-		goos, goarch, _ := strings.Cut(target, "/")
-		got := exportedAPI(t, "CGO_ENABLED=0", "GOOS="+goos, "GOARCH="+goarch)
-		for _, line := range missingFrom(got, want) {
-			if goarch != "386" || !strings.Contains(line, "netpollconn.") { // netpoll itself does not compile there
-				t.Errorf("%s without cgo lacks: %s", target, line)
-			}
-		}
-		for _, line := range missingFrom(want, got) {
-			t.Errorf("%s without cgo adds: %s", target, line)
-		}
-	}
-}
-
 var update = flag.Bool("update", false, "rewrite api.txt")
 
 // Every line of api.txt is a promise, so a change may add lines and do nothing else.
 func TestListedAPI(t *testing.T) {
+	trackSources(t)
 	found := exportedAPI(t, "CGO_ENABLED=1")
 	if *update {
 		if err := os.WriteFile("api.txt", []byte(strings.Join(missingFrom(nil, found), "\n")+"\n"), 0o666); err != nil {
 			t.Fatal(err)
 		}
 	}
-	text, err := os.ReadFile("api.txt")
-	if err != nil {
-		t.Fatal(err)
-	}
-	listed := api{}
-	for line := range strings.Lines(string(text)) {
-		listed[strings.TrimSpace(line)] = true
-	}
+	listed := listedAPI(t)
 	for _, line := range missingFrom(found, listed) {
 		t.Errorf("programs may depend on this, which is gone: %s", line)
 	}
 	for _, line := range missingFrom(listed, found) {
-		t.Errorf("not in api.txt; if it is meant to last, run \"go test -tags cross -run ListedAPI . -update\": %s", line)
+		t.Errorf("not in api.txt; if it is meant to last, run \"go test -run ListedAPI . -update\": %s", line)
+	}
+}
+
+// release is the commit of the first release.
+const release = "d2044ca"
+
+// Rewriting api.txt must not take back what a release promised.
+func TestReleasedAPI(t *testing.T) {
+	show := exec.Command("git", "show", release+":api.txt")
+	show.Stderr = os.Stderr
+	text, err := show.Output()
+	if err != nil {
+		t.Fatalf("this test needs git and the history back to %s; in a shallow clone, run \"git fetch --unshallow\": %v", release, err)
+	}
+	released := parseAPI(text)
+	if len(released) == 0 {
+		t.Fatalf("api.txt is empty in %s", release)
+	}
+	for _, line := range missingFrom(listedAPI(t), released) {
+		t.Errorf("release %s promised this, which is gone from api.txt: %s", release, line)
 	}
 }
 
 // An api holds one line for each exported name, field and method.
 type api map[string]bool
 
+func listedAPI(t *testing.T) api {
+	text, err := os.ReadFile("api.txt")
+	if err != nil {
+		t.Fatal(err)
+	}
+	return parseAPI(text)
+}
+
+func parseAPI(text []byte) api {
+	lines := api{}
+	for line := range strings.Lines(string(text)) {
+		lines[strings.TrimSpace(line)] = true
+	}
+	return lines
+}
+
 func missingFrom(have, want api) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(want)), func(line string) bool { return have[line] })
+}
+
+// trackSources reads the library's folders, so that go test's cache notices a
+// change in them. It cannot see what the go command reads on a test's behalf.
+func trackSources(t *testing.T) {
+	err := filepath.WalkDir(".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && (name == "build" || name == ".git") {
+			return filepath.SkipDir
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
 }
 
 func exportedAPI(t *testing.T, env ...string) api {

@@ -5,6 +5,8 @@
 // and Dial give a net.Conn that runs on RDMA, on shared memory or on TCP.
 // [github.com/sluice-rdma/sluice/rpc] makes calls on it, and
 // [github.com/sluice-rdma/sluice/netpollconn] gives it netpoll's interfaces.
+// [github.com/sluice-rdma/sluice/rcqp] has messages and one-sided reads, on
+// connections from [github.com/sluice-rdma/sluice/cm].
 // [github.com/sluice-rdma/sluice/device] describes the machine's RDMA devices,
 // and [github.com/sluice-rdma/sluice/mempool] lends registered memory.
 package sluice

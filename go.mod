@@ -3,6 +3,7 @@ module github.com/sluice-rdma/sluice
 go 1.26.0
 
 require (
+	go.uber.org/atomic v1.12.0
 	golang.org/x/net v0.64.0
 	golang.org/x/sys v0.50.0
 )

@@ -18,15 +18,17 @@ const module = "github.com/sluice-rdma/sluice"
 // layers lists the library from the top down. A package may import only from
 // the rows below its own.
 var layers = [][]string{
-	{"netpollconn", "rpc"},
-	{"conn"},
-	{"internal/stream"},
-	{"internal/cm"},
-	{"internal/rcqp"},
+	{"netpollconn", "rpc", "cm"},
+	{"conn", "rcqp"},
+	{"internal/engine"},
+	{"internal/poller", "internal/setup"},
+	{"internal/stream", "internal/message", "internal/tie"},
+	{"internal/link"},
 	{"mempool", "device"},
+	{"internal/remote"},
 	{"internal/backend"},
-	{"internal/pool", "internal/survey"},
-	{"internal/ibv", "internal/shm"},
+	{"internal/pool", "internal/probe"},
+	{"internal/ibv", "internal/shm", "internal/socket"},
 	{"internal/verbs"},
 	{"internal/coarse", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/race"},
 }
@@ -34,6 +36,13 @@ var layers = [][]string{
 // testSupport lists the packages that exist for tests. They may import any
 // layer, and no layer may import them.
 var testSupport = []string{"internal/faulty", "internal/testenv"}
+
+// only lists, for the packages at the top, all the internal ones that they may import.
+var only = map[string][]string{
+	"rpc":         {"internal/engine", "internal/remote", "internal/coarse", "internal/fifo"},
+	"rcqp":        {"internal/engine", "internal/message"},
+	"netpollconn": {"internal/engine", "internal/pool", "internal/fifo"},
+}
 
 const cgoPackage = "internal/ibv"
 
@@ -63,6 +72,8 @@ func checkImport(file, imported string) error {
 	case strings.HasSuffix(file, "_test.go"), under(pkg, "cmd"), under(pkg, testSupport...):
 	case layerOf(pkg) < 0:
 		return fmt.Errorf("%s is in no layer; add it to imports_test.go", pkg)
+	case only[pkg] != nil && under(target, "internal") && !slices.Contains(only[pkg], target):
+		return fmt.Errorf("%s imports %s, but must go through the engine", file, target)
 	case layerOf(target) <= layerOf(pkg):
 		return fmt.Errorf("%s imports %s, which is not in a layer below it", file, target)
 	}
@@ -121,6 +132,9 @@ func TestImportRules(t *testing.T) {
 	}{
 		{"conn/a.go", module + "/internal/verbs", true},
 		{"conn/a.go", module + "/rpc", false},
+		{"rpc/a.go", module + "/internal/link", false},
+		{"rpc/a.go", module + "/internal/verbs", false},
+		{"rpc/a.go", module + "/internal/pool", false},
 		{"conn/a.go", module + "/internal/testenv", false},
 		{"conn/a_test.go", module + "/internal/testenv", true},
 		{"internal/shm/a.go", module + "/internal/ibv", false},

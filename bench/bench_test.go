@@ -40,12 +40,12 @@ func smokeArgs() []string {
 // holds no figure to a target.
 func TestSmoke(t *testing.T) {
 	rows := map[string]int{
-		"sluice-shm": 7, "go-tcp": 7, "go-tcp-spin": 3, "bare-ring": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3,
+		"sluice-shm": 7, "sluice-tied-shm": 7, "go-tcp": 7, "go-tcp-spin": 3, "bare-ring": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3,
 		"http-on-shm": 1, "grpc-on-shm": 1, "netpoll-on-shm": 1, "netpoll-on-tcp": 1,
 	}
 	args := append(smokeArgs(), "-workloads", "^(rtt|write|rpc|http|grpc|netpoll|one|echo-64c|paced)")
 	if os.Getenv("RDMA_ADDR") != "" {
-		rows, args = map[string]int{"sluice-rdma": 2, "sluice-rpc-rdma": 1}, append(args, "-workloads", "^(rtt|write-64k|rpc-pull)")
+		rows, args = map[string]int{"sluice-rdma": 2, "sluice-tied-rdma": 2, "sluice-rpc-rdma": 1}, append(args, "-workloads", "^(rtt|write-64k|rpc-pull)")
 	}
 	rows["sluice-rpc-read"] = 0 // its workloads are optional
 	out, err := bench(t, args...)
@@ -95,7 +95,8 @@ func TestProfiles(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, side := range []string{"client", "server"} {
-		if data, err := os.ReadFile(filepath.Join(dir, "rtt-64.go-tcp.1."+side+".pprof")); len(data) == 0 {
+		data, err := os.ReadFile(filepath.Join(dir, "rtt-64.go-tcp.1."+side+".pprof"))
+		if len(data) == 0 {
 			t.Errorf("the %s's profile is empty; error %v", side, err)
 		}
 	}
@@ -104,14 +105,19 @@ func TestProfiles(t *testing.T) {
 func TestBadFlags(t *testing.T) {
 	t.Setenv("RDMA_ADDR", "")
 	for args, want := range map[string]string{
-		"-fabric pigeon":    "shm or rdma",
-		"-fabric rdma":      "needs -host",
-		"-rounds 0":         "positive",
-		"-workloads (":      "regexp",
-		"-workloads pigeon": "select nothing",
-		"rtt-64":            "unexpected argument",
+		"-fabric pigeon":                        "shm or rdma",
+		"-fabric rdma":                          "needs -host",
+		"-rounds 0":                             "positive",
+		"-workloads (":                          "regexp",
+		"-workloads pigeon":                     "select nothing",
+		"-against no-such-revision":             "git history",
+		"-against HEAD -remote true":            "one host",
+		"-build-only file":                      "needs -against",
+		"-workloads wait-one-proc -remote true": "one host",
+		"rtt-64":                                "unexpected argument",
 	} {
-		if _, err := bench(t, strings.Fields(args)...); err == nil || !strings.Contains(err.Error(), want) {
+		_, err := bench(t, strings.Fields(args)...)
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", args, err, want)
 		}
 	}
@@ -132,7 +138,7 @@ func (c corruptingConn) Write(p []byte) (int, error) {
 
 func TestVerifyNoticesCorruption(t *testing.T) {
 	for _, w := range workloads {
-		if !runsAlone(w) || w.optional {
+		if (!runsAlone(w) || w.optional) && w.kind != kindFanIn {
 			continue
 		}
 		c, err := w.overConn.connect(func() (net.Conn, error) {
@@ -143,9 +149,22 @@ func TestVerifyNoticesCorruption(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if err := c.verify(); err == nil || !strings.Contains(err.Error(), "differs") {
+		err = c.verify()
+		if err == nil || !strings.Contains(err.Error(), "differs") {
 			t.Errorf("%s: got %v, want a mismatch", w.name, err)
 		}
 		c.Close()
 	}
+}
+
+func TestEnvironmentAndFanInWorkloads(t *testing.T) {
+	if inVM() {
+		t.Skip("2,000 writers take too long in the VM")
+	}
+	out, err := bench(t, append(smokeArgs(), "-contenders", "sluice-shm", "-workloads", "wait-(one-proc|poll-never)|fanin")...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantRows(t, out, map[string]int{"sluice-shm": 4})
+	wantLines(t, out, `sluice-shm against itself in fanin-1: throughput \d+\.\d\dx`)
 }

@@ -5,9 +5,10 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
 func TestThresholdWorkloads(t *testing.T) {
@@ -32,7 +33,8 @@ func TestStreamedBodiesDoNotPassForRead(t *testing.T) {
 			t.Fatal(err)
 		}
 		defer c.Close()
-		if err := c.verify(); err == nil || !strings.Contains(err.Error(), want) {
+		err = c.verify()
+		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("ReadThreshold %d: got %v, want %q", threshold, err, want)
 		}
 	}
@@ -43,7 +45,7 @@ func TestCallersShareEveryOperation(t *testing.T) {
 		var calls atomic.Int64
 		w := &workload{size: 1, calls: callWorkload{callers: 7}}
 		c := newCallClient(w, io.NopCloser(nil), func() caller {
-			return func(bool) error { calls.Add(1); return nil }
+			return func(bool) error { calls.Inc(); return nil }
 		})
 		times := slices.Repeat([]time.Duration{-1}, n)
 		if err := c.run(n, times); err != nil || calls.Load() != int64(n) || slices.Contains(times, -1) {
@@ -57,7 +59,8 @@ func TestVerifyNoticesWrongEcho(t *testing.T) {
 	c := newCallClient(w, io.NopCloser(nil), func() caller {
 		return echoCaller(w.size, func(req []byte) ([]byte, error) { return append([]byte{req[0] ^ 1}, req[1:]...), nil })
 	})
-	if err := c.verify(); !errors.Is(err, errEchoDiffers) {
+	err := c.verify()
+	if !errors.Is(err, errEchoDiffers) {
 		t.Fatalf("got %v, want a mismatch", err)
 	}
 }

@@ -9,7 +9,8 @@ import (
 	"strings"
 )
 
-// A chart has message sizes along it, and both of its axes are logarithmic.
+// A chart has message sizes along it, and both of its axes are logarithmic. A point is the
+// fastest round: where the machine's speed changes, medians would join different states.
 type chart struct {
 	file, title string
 	kind        kind
@@ -18,9 +19,9 @@ type chart struct {
 }
 
 var charts = []chart{
-	{"latency.svg", "Round trip (lower is better)", kindRoundTrip, func(mean float64, _ int) float64 { return mean }, seconds},
+	{"latency.svg", "Round trip, best round (lower is better)", kindRoundTrip, func(mean float64, _ int) float64 { return mean }, seconds},
 	{
-		"throughput.svg", "Throughput of one-way writes (higher is better)", kindWrite,
+		"throughput.svg", "Throughput of one-way writes, best round (higher is better)", kindWrite,
 		func(mean float64, size int) float64 { return float64(size) / mean },
 		func(v float64) string { return scaled(v, "B/s", "kB/s", "MB/s", "GB/s") },
 	},
@@ -49,7 +50,7 @@ func (c chart) lines(results []result) (lines []line) {
 			if i < 0 {
 				i, lines = len(lines), append(lines, line{name: r.contender.name})
 			}
-			mean := median(r.values(meanOf))
+			mean := slices.Min(r.values(meanOf))
 			lines[i].points = append(lines[i].points, point{float64(res.workload.size), c.value(mean, res.workload.size)})
 		}
 	}
@@ -105,7 +106,8 @@ func (c chart) draw(lines []line, caption string) string {
 func writeCharts(o *options, results []result) error {
 	caption := "Two processes on one host, over shared memory or loopback. Not an RDMA card."
 	if o.fabric == fabricRDMA {
-		if caption = "RDMA"; os.Getenv("VM_FABRIC") != "" {
+		caption = "RDMA"
+		if os.Getenv("VM_FABRIC") != "" {
 			caption = "Software RDMA in an emulated VM. Not an RDMA card."
 		}
 	}

@@ -23,6 +23,8 @@ const (
 	roleServer = "server"
 	roleClient = "client" // it runs a trial, and prints the sample
 	roleScale  = "scale"
+	roleMemory = "memory"
+	roleList   = "list" // it prints its catalog
 )
 
 type childSpec struct {
@@ -30,11 +32,18 @@ type childSpec struct {
 	ClientProfiles, ServerProfiles                  string
 	Duration                                        time.Duration
 	Round, Rounds, Count, Burst                     int
+	Groups                                          controlGroups
 }
 
 func (t trial) complete(s childSpec) []byte {
 	s.Fabric, s.Contender, s.Workload, s.Host, s.Remote = t.fabric, t.contender.name, t.workload.name, t.host, t.remote
 	s.ClientProfiles, s.ServerProfiles, s.Duration, s.Round, s.Rounds = t.clientProfiles, t.serverProfiles, t.duration, t.round, t.rounds
+	s.Groups = t.groups
+	if t.contender.current != nil {
+		// The baseline knows the row by its plain name, so its profiles need a folder of their own.
+		s.Contender = t.contender.current.name
+		s.ClientProfiles, s.ServerProfiles = t.baseline.profiles(s.ClientProfiles), t.baseline.profiles(s.ServerProfiles)
+	}
 	line, _ := json.Marshal(s) // strings and numbers cannot fail
 	return append(line, '\n')
 }
@@ -50,6 +59,9 @@ func (t trial) inChild(ctx context.Context, under []string, s childSpec) ([]byte
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
+	}
+	if t.contender.current != nil {
+		self = t.baseline.executable
 	}
 	cmd := command(ctx, append(under, self)...)
 	cmd.Stdin = bytes.NewReader(t.complete(s))
@@ -70,7 +82,7 @@ func (t trial) onOneCore(ctx context.Context) (s sample, err error) {
 func (t trial) inClient(ctx context.Context, under ...string) (s sample, err error) {
 	out, err := t.inChild(ctx, under, childSpec{Role: roleClient})
 	if err == nil {
-		_, err = fmt.Sscan(string(out), &s.mean, &s.p50, &s.p99, &s.cpu, &s.allocs)
+		_, err = fmt.Sscan(string(out), &s.mean, &s.p50, &s.p99, &s.cpu, &s.allocs, &s.throttled)
 	}
 	return s, err
 }
@@ -90,8 +102,11 @@ func runChild(ctx context.Context) error {
 	// Nothing follows the line until the child has answered it.
 	line, err := bufio.NewReader(os.Stdin).ReadBytes('\n')
 	var s childSpec
-	if err = errors.Join(err, json.Unmarshal(line, &s)); err != nil {
+	if err := errors.Join(err, json.Unmarshal(line, &s)); err != nil {
 		return err
+	}
+	if s.Role == roleList {
+		return json.NewEncoder(os.Stdout).Encode(ownCatalog())
 	}
 	w := slices.IndexFunc(workloads, func(w *workload) bool { return w.name == s.Workload })
 	c := slices.IndexFunc(contenders, func(c *contender) bool { return c.name == s.Contender && c.fabric == s.Fabric && c.program != nil })
@@ -101,13 +116,15 @@ func runChild(ctx context.Context) error {
 	t := trial{&options{
 		fabric: s.Fabric, host: s.Host, remote: s.Remote, duration: s.Duration, rounds: s.Rounds,
 		clientProfiles: s.ClientProfiles, serverProfiles: s.ServerProfiles,
-	}, workloads[w], contenders[c], s.Round}
+	}, workloads[w], contenders[c], s.Round, s.Groups}
 	switch s.Role {
 	case roleScale:
 		return measureScale(ctx, t, s.Count, s.Burst)
+	case roleMemory:
+		return measureMemory(ctx, t, s.Count)
 	case roleClient:
 		sample, err := t.contender.program.measure(ctx, t)
-		fmt.Println(sample.mean, sample.p50, sample.p99, sample.cpu, sample.allocs)
+		fmt.Println(sample.mean, sample.p50, sample.p99, sample.cpu, sample.allocs, sample.throttled)
 		return err
 	}
 	return serveTrial(t)

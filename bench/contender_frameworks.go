@@ -66,7 +66,7 @@ func httpProgram(on carrier) *program {
 		_, _ = w.Write(body)
 	})
 	return &program{
-		serve: func(_ *workload, host string) (net.Listener, error) {
+		serve: func(_ *workload, host string) (listener, error) {
 			return serveWith(on.listen, on.network, host, func(l net.Listener) error { return http.Serve(l, echo) })
 		},
 		connect: func(ctx context.Context, w *workload, addr string) (client, error) {
@@ -104,7 +104,7 @@ func netpollProgram(on carrier) *program {
 		return errors.Join(err, c.Reader().Release(), c.Writer().Flush())
 	}
 	return &program{
-		serve: func(w *workload, host string) (net.Listener, error) {
+		serve: func(w *workload, host string) (listener, error) {
 			loop, err := newLoop(func(_ context.Context, c netpoll.Connection) error {
 				message, err := c.Reader().Next(w.size)
 				if err != nil {

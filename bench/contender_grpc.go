@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"net"
 
 	"google.golang.org/grpc"
@@ -14,7 +15,7 @@ import (
 func init() {
 	contenders = append(contenders, &contender{
 		name: "grpc-tcp", fabric: fabricSHM,
-		runs:    func(w *workload) bool { return w.kind == kindEchoCall },
+		runs:    func(w *workload) bool { return w.kind == kindEchoCall || w.kind == kindService || w.kind == kindStream },
 		program: grpcProgram(onTCP),
 	})
 }
@@ -36,18 +37,42 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
+// A grpcStream holds the slices that it passes, so that they cost no allocation per message.
+type grpcStream struct {
+	stream interface {
+		SendMsg(any) error
+		RecvMsg(any) error
+	}
+	out, in []byte
+}
+
+func (s *grpcStream) Send(msg []byte) error {
+	s.out = msg
+	return s.stream.SendMsg(&s.out)
+}
+
+func (s *grpcStream) Recv() ([]byte, error) {
+	err := s.stream.RecvMsg(&s.in)
+	return s.in, err
+}
+
 func grpcProgram(on carrier) *program { return &program{on.serveGRPC, on.connectGRPC} }
 
-func (on carrier) serveGRPC(_ *workload, host string) (net.Listener, error) {
+func (on carrier) serveGRPC(w *workload, host string) (listener, error) {
 	server := grpc.NewServer(grpc.ForceServerCodecV2(rawCodec{}), grpc.MaxRecvMsgSize(grpcMaxMessageSize))
 	server.RegisterService(&grpc.ServiceDesc{
 		ServiceName: "Bench",
 		Methods: []grpc.MethodDesc{{
 			MethodName: "Echo",
 			Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+				w.serveCall()
 				body := new([]byte)
 				return body, decode(body)
 			},
+		}},
+		Streams: []grpc.StreamDesc{{
+			StreamName: "Sink", ClientStreams: true, ServerStreams: true,
+			Handler: func(_ any, st grpc.ServerStream) error { return sinkStream(&grpcStream{stream: st}, w.size) },
 		}},
 	}, nil)
 	return serveWith(on.listen, on.network, host, server.Serve)
@@ -61,9 +86,16 @@ func (on carrier) connectGRPC(_ context.Context, w *workload, addr string) (clie
 	if err != nil {
 		return nil, err
 	}
+	if w.kind == kindStream {
+		st, err := c.NewStream(context.Background(), &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/Bench/Sink")
+		if err != nil {
+			return nil, errors.Join(err, c.Close())
+		}
+		return newStreamClient(&grpcStream{stream: st}, w.size, c), nil
+	}
 	return newCallClient(w, c, func() caller {
 		var req, reply []byte // out here, so that they cost no allocation per call
-		return echoCaller(w.size, func(body []byte) ([]byte, error) {
+		return w.echoCaller(func(body []byte) ([]byte, error) {
 			req = body
 			err := c.Invoke(context.Background(), "/Bench/Echo", &req, &reply)
 			return reply, err

@@ -22,7 +22,7 @@ func (netRPCService) Echo(req []byte, reply *[]byte) error {
 	return nil
 }
 
-func serveNetRPC(_ *workload, host string) (net.Listener, error) {
+func serveNetRPC(_ *workload, host string) (listener, error) {
 	server := rpc.NewServer()
 	if err := server.RegisterName("Bench", netRPCService{}); err != nil {
 		return nil, err

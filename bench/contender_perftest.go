@@ -36,10 +36,11 @@ func perftest(command, mode string, k kind, parse func(*workload, string) (sampl
 		tool: &tool{
 			debianPackage: "perftest",
 			commands: func(t trial, port string, n int) (server, client []string, err error) {
-				where, err := perftestDevice(t.host)
+				p, err := findRoCEPort(t.host)
 				server = slices.Concat([]string{
 					command, "-F", "-p", port, "-s", strconv.Itoa(t.workload.size), "-n", strconv.Itoa(n),
-				}, where, options)
+					"-d", p.device, "-i", p.number, "-x", p.gid,
+				}, options)
 				return server, slices.Concat(server, []string{t.host}), err
 			},
 			listening: []string{"ss", "-Hltn"},
@@ -48,29 +49,30 @@ func perftest(command, mode string, k kind, parse func(*workload, string) (sampl
 	}
 }
 
-// perftestDevice returns the options that select the RoCE port which has host
-// as its address. Of two such GIDs it takes the later, which is RoCE v2.
-func perftestDevice(host string) ([]string, error) {
+type rocePort struct{ device, number, gid string }
+
+// findRoCEPort returns the port which has host as its address. Of two such GIDs it
+// takes the later, which is RoCE v2.
+func findRoCEPort(host string) (p rocePort, err error) {
 	want, err := netip.ParseAddr(host)
 	if err != nil {
-		return nil, fmt.Errorf("perftest needs -host as an IP address: %w", err)
+		return p, fmt.Errorf("perftest and UCX need -host as an IP address: %w", err)
 	}
 	paths, err := filepath.Glob("/sys/class/infiniband/*/ports/*/gids/*")
 	if err != nil {
-		return nil, err
+		return p, err
 	}
-	var options []string
 	for _, path := range paths {
 		gid, err := os.ReadFile(path)
 		if err == nil && net.ParseIP(strings.TrimSpace(string(gid))).Equal(want.AsSlice()) {
 			part := strings.Split(path, "/")
-			options = []string{"-d", part[4], "-i", part[6], "-x", part[8]}
+			p = rocePort{part[4], part[6], part[8]}
 		}
 	}
-	if options == nil {
-		return nil, fmt.Errorf("no RoCE port has the address %s; leave perftest out with -contenders", host)
+	if p.device == "" {
+		return p, fmt.Errorf("no RoCE port has the address %s; leave perftest and UCX out with -contenders", host)
 	}
-	return options, nil
+	return p, nil
 }
 
 // parseSendLat doubles each time: ib_send_lat measures round trips, and prints

@@ -7,9 +7,10 @@ import (
 	"io"
 	"net"
 	"os"
-	"sync/atomic"
 	"syscall"
 	"unsafe"
+
+	"go.uber.org/atomic"
 )
 
 // The bare ring is the limit of shared memory: two copies and a spin, with no
@@ -99,7 +100,8 @@ func dialRing(ctx context.Context, network, address string) (net.Conn, error) {
 func (c *ringConn) Read(p []byte) (int, error) {
 	at := c.in.read.Load()
 	for c.arrived == at {
-		if c.arrived = c.in.written.Load(); c.arrived == at && c.in.closed.Load() != 0 {
+		c.arrived = c.in.written.Load()
+		if c.arrived == at && c.in.closed.Load() != 0 {
 			return 0, io.EOF
 		}
 	}
@@ -112,7 +114,8 @@ func (c *ringConn) Read(p []byte) (int, error) {
 func (c *ringConn) Write(p []byte) (total int, err error) {
 	for at := c.out.written.Load(); total < len(p); {
 		for at-c.freed == ringSize {
-			if c.freed = c.out.read.Load(); c.out.closed.Load() != 0 {
+			c.freed = c.out.read.Load()
+			if c.out.closed.Load() != 0 {
 				return total, io.ErrClosedPipe
 			}
 		}

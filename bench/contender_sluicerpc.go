@@ -28,7 +28,7 @@ func init() {
 				program: &program{s.serve, s.connect},
 			})
 		}
-		kinds := []kind{kindEchoCall}
+		kinds := []kind{kindEchoCall, kindService}
 		if fabric == fabricRDMA {
 			kinds = append(kinds, kindPull)
 		}
@@ -58,9 +58,12 @@ func (s sluiceRPC) config(w *workload) rpc.Config {
 	return rpc.Config{ReadThreshold: s.readThreshold, TrustPeers: s.claimsRead(w)}
 }
 
-func (s sluiceRPC) serve(w *workload, host string) (net.Listener, error) {
+func (s sluiceRPC) serve(w *workload, host string) (listener, error) {
 	server := rpc.NewServer(&rpc.ServerConfig{Config: s.config(w)})
-	server.HandleFunc(methodEcho, func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
+	server.HandleFunc(methodEcho, func(_ context.Context, req []byte) ([]byte, error) {
+		w.serveCall()
+		return req, nil
+	})
 	server.HandleBuffers(methodEchoBuffers, echoBuffers)
 	server.HandleBuffers(methodPull, pullBody)
 	return serveWith(conn.Listen, s.network, host, server.Serve)
@@ -82,7 +85,8 @@ func pullBody(_ context.Context, req *rpc.Request) (rpc.Response, error) {
 	}
 	var resp rpc.Response
 	body := buf.Bytes()[:req.Size]
-	if err = req.Pull(0, body); err == nil && len(req.Header) > 0 {
+	err = req.Pull(0, body)
+	if err == nil && len(req.Header) > 0 {
 		resp.Header = checksum(body)
 	}
 	return resp, errors.Join(err, buf.Release())
@@ -114,7 +118,7 @@ func (s sluiceRPC) connect(ctx context.Context, w *workload, addr string) (clien
 		case w.calls.buffers:
 			return c.bufferEchoCaller(c.borrow(w.size), c.borrow(w.size))
 		}
-		return echoCaller(w.size, func(req []byte) ([]byte, error) { return r.Call(context.Background(), methodEcho, req) })
+		return w.echoCaller(func(req []byte) ([]byte, error) { return r.Call(context.Background(), methodEcho, req) })
 	})
 	if err := c.err; err != nil {
 		return nil, errors.Join(err, c.Close())
@@ -137,7 +141,8 @@ func (c *sluiceClient) pullCaller(body []byte) caller {
 	req := rpc.Message{Body: [][]byte{body}}
 	return func(checked bool) error {
 		var want []byte
-		if req.Header = nil; checked {
+		req.Header = nil
+		if checked {
 			rand.Read(body)
 			req.Header, want = []byte{1}, checksum(body)
 		}
@@ -177,7 +182,8 @@ func (c *sluiceClient) guarded(calls func() error) error {
 	if c.err != nil {
 		return c.err
 	}
-	if err := calls(); err != nil || !c.claimsRead {
+	err := calls()
+	if err != nil || !c.claimsRead {
 		return err
 	}
 	stats := c.rpc.Stats()

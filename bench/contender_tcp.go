@@ -4,8 +4,9 @@ import (
 	"context"
 	"io"
 	"net"
-	"sync/atomic"
 	"syscall"
+
+	"go.uber.org/atomic"
 )
 
 // Go's defaults: no Nagle delay, and socket buffers that the kernel tunes. Most of
@@ -51,7 +52,8 @@ func (c *spinningConn) Read(p []byte) (int, error) {
 }
 
 func (c *spinningConn) spin(fd uintptr) {
-	for c.err = syscall.EAGAIN; (c.err == syscall.EAGAIN || c.err == syscall.EINTR) && !c.closed.Load(); {
+	c.err = syscall.EAGAIN
+	for (c.err == syscall.EAGAIN || c.err == syscall.EINTR) && !c.closed.Load() {
 		c.n, c.err = syscall.Read(int(fd), c.into)
 	}
 }

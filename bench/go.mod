@@ -5,6 +5,7 @@ go 1.26.0
 require (
 	github.com/cloudwego/netpoll v0.7.2
 	github.com/sluice-rdma/sluice v0.0.0
+	go.uber.org/atomic v1.12.0
 )
 
 require (
@@ -18,7 +19,7 @@ require (
 )
 
 require (
-	golang.org/x/sys v0.50.0 // indirect
+	golang.org/x/sys v0.50.0
 	google.golang.org/grpc v1.85.0
 )
 

@@ -29,7 +29,7 @@ func connProgram(
 	dial func(ctx context.Context, network, address string) (net.Conn, error),
 ) *program {
 	return &program{
-		serve: func(w *workload, host string) (net.Listener, error) {
+		serve: func(w *workload, host string) (listener, error) {
 			l, err := listen(network, net.JoinHostPort(host, "0"))
 			if err == nil {
 				go acceptAll(l, w)
@@ -52,7 +52,8 @@ func acceptAll(l net.Listener, w *workload) {
 			log.Fatal("server: ", err)
 		}
 		go func() {
-			if err := w.overConn.handle(c, w.size); err == io.EOF {
+			err := w.overConn.handle(c, w.size)
+			if err == io.EOF {
 				c.Close()
 			} else if err != nil {
 				log.Fatal("server: ", err)

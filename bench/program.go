@@ -13,8 +13,14 @@ import (
 // its server in a child.
 type program struct {
 	// serve starts serving in the background. Closing the listener stops it.
-	serve   func(w *workload, host string) (net.Listener, error)
+	serve   func(w *workload, host string) (listener, error)
 	connect func(ctx context.Context, w *workload, addr string) (client, error)
+}
+
+// A listener is what a net.Listener and a cm.Listener have in common.
+type listener interface {
+	Addr() net.Addr
+	io.Closer
 }
 
 // A client performs a workload's operations. Close interrupts it, and may be
@@ -58,10 +64,11 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 	if err := c.verify(); err != nil {
 		return sample{}, err
 	}
-	n, err := calibrate(c, t.workload.size, t.duration)
+	n, err := calibrate(c, t.workload, t.duration)
 	if err != nil {
 		return sample{}, err
 	}
+	n = max(n, t.workload.minOperations)
 	s, err := untimedPass(c, n, server, t)
 	if err != nil {
 		return sample{}, err
@@ -77,8 +84,9 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 }
 
 // calibrate warms both processes up, and returns how many operations fill d.
-func calibrate(c client, size int, d time.Duration) (int, error) {
-	for n, began := min(16, max(1, 4<<20/size)), time.Now(); ; n *= 2 {
+func calibrate(c client, w *workload, d time.Duration) (int, error) {
+	began, most := time.Now(), w.setting.mostOperations()
+	for n := min(16, max(1, 4<<20/w.size)); ; n *= 2 {
 		start := time.Now()
 		if err := c.run(n, nil); err != nil {
 			return 0, err
@@ -86,8 +94,8 @@ func calibrate(c client, size int, d time.Duration) (int, error) {
 		// One pause in a short batch must not end the warm-up, so the last batch
 		// has to be long both in time and in operations, unless time is up.
 		elapsed := time.Since(start)
-		if elapsed >= d/8 && (n >= 1024 || time.Since(began) >= d/2) {
-			return operationsIn(d, elapsed.Seconds()/float64(n)), nil
+		if n >= most || elapsed >= d/8 && (n >= 1024 || time.Since(began) >= d/2) {
+			return min(most, operationsIn(d, elapsed.Seconds()/float64(n))), nil
 		}
 	}
 }
@@ -100,6 +108,10 @@ func untimedPass(c client, n int, server *serverProcess, t trial) (_ sample, err
 	}
 	defer func() { err = errors.Join(err, stopProfile()) }()
 
+	throttledBefore, err := t.groups.throttled()
+	if err != nil {
+		return sample{}, err
+	}
 	before, err := server.usageOfBoth(requestBegin)
 	if err != nil {
 		return sample{}, err
@@ -113,10 +125,15 @@ func untimedPass(c client, n int, server *serverProcess, t trial) (_ sample, err
 	if err != nil {
 		return sample{}, err
 	}
+	throttledAfter, err := t.groups.throttled()
+	if err != nil {
+		return sample{}, err
+	}
 	return sample{
-		mean:   elapsed.Seconds() / float64(n),
-		cpu:    (after.CPU - before.CPU).Seconds() / float64(n),
-		allocs: float64(after.Allocs-before.Allocs) / float64(n),
+		mean:      elapsed.Seconds() / float64(n),
+		cpu:       (after.CPU - before.CPU).Seconds() / float64(n),
+		allocs:    float64(after.Allocs-before.Allocs) / float64(n),
+		throttled: (throttledAfter - throttledBefore) / float64(n),
 	}, nil
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -29,8 +30,14 @@ type workload struct {
 	// needs more, such as an RPC library.
 	overConn *connWorkload
 	calls    callWorkload // for the kinds that are calls
+	load     lightLoad    // for kindMemory
 	setting  setting
 	optional bool // it runs only when -workloads selects it
+	// minOperations is the fewest that make a measurement, however long they take.
+	minOperations int
+	// reference is the workload listed before this one, if the two are to take
+	// turns and be compared.
+	reference *workload
 }
 
 // A kind says what one operation is. A contender with loops of its own, such as
@@ -47,7 +54,13 @@ type contender struct {
 	// Exactly one of these is set.
 	program *program // Go code, which this package drives and times
 	tool    *tool    // another executable, which times itself
+
+	// current is set in a row of the baseline build. It is the same row in this build.
+	current *contender
 }
+
+// usesSluice reports whether the row depends on the library's revision.
+func (c *contender) usesSluice() bool { return c.subject || strings.HasPrefix(c.name, "sluice-") }
 
 // A trial is one contender running one workload once.
 type trial struct {
@@ -55,6 +68,7 @@ type trial struct {
 	workload  *workload
 	contender *contender
 	round     int
+	groups    controlGroups // empty unless a CPU quota is enforced
 }
 
 func (t trial) String() string {
@@ -65,8 +79,18 @@ func (t trial) measure(ctx context.Context) (sample, error) {
 	if t.contender.tool != nil {
 		return t.contender.tool.measure(ctx, t)
 	}
-	if t.workload.setting.oneCore {
+	switch s := t.workload.setting; {
+	case (s.quota > 0 || s.env != "") && t.remote != "":
+		return sample{}, errors.New("this workload runs on one host, so it does not go with -remote")
+	case s.quota > 0:
+		return t.underQuota(ctx)
+	case s.env != "":
+		return t.inClient(ctx, "env", s.env)
+	case s.oneCore:
 		return t.onOneCore(ctx)
+	case t.baseline != nil:
+		// The baseline's client must be a fresh process, so every client is.
+		return t.inClient(ctx)
 	}
 	return t.contender.program.measure(ctx, t)
 }
@@ -76,6 +100,8 @@ func (t trial) measure(ctx context.Context) (sample, error) {
 type sample struct {
 	mean, p50, p99 float64
 	cpu, allocs    float64 // both processes together
+	// throttled is how long the kernel held back both processes' control groups.
+	throttled float64
 }
 
 // operationsIn returns how many operations fill d, at mean seconds each.
@@ -117,5 +143,5 @@ func (o *options) field(w *workload) []*contender {
 			others = append(others, c)
 		}
 	}
-	return slices.Concat(subjects, others)
+	return o.baseline.addRows(w, slices.Concat(subjects, others))
 }

@@ -12,7 +12,7 @@ import (
 )
 
 const legend = `
-Ratio: how many times faster Sluice is than that row. Range: the slowest and the fastest round.
+Ratio: how many times faster Sluice, in the first row, is than that row. Range: the slowest and the fastest round.
 p50 and p99: one round trip, RPC or Write call, from a separate pass; they include one clock read.
 CPU and allocations: both processes together. "-": the contender does not report it.
 `
@@ -26,9 +26,12 @@ type figure struct {
 
 func meanOf(s sample) float64 { return s.mean }
 
+func throttledOf(s sample) float64 { return s.throttled }
+
 var (
 	cpuTime    = figure{"CPU time", func(s sample) float64 { return s.cpu }, latency.format}
 	latency    = figure{"mean", meanOf, func(mean float64, _ int) string { return seconds(mean) }}
+	tail       = figure{"p99", func(s sample) float64 { return s.p99 }, latency.format}
 	throughput = figure{"throughput", meanOf, func(mean float64, size int) string {
 		return scaled(float64(size)/mean, "B/s", "kB/s", "MB/s", "GB/s")
 	}}
@@ -54,8 +57,16 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 
 	var b strings.Builder
 	fmt.Fprintf(&b, "\n%s (%s)\n", w.title, w.name)
-	fmt.Fprintf(&b, "contender\t%s\tratio\trange\tp50\tp99\tCPU/op\tallocs/op\n", w.figure.title)
+	fmt.Fprintf(&b, "contender\t%s\tratio\trange\tp50\tp99\tCPU/op\tallocs/op", w.figure.title)
+	enforced := w.setting.quota > 0 && slices.ContainsFunc(rows, func(r row) bool { return !math.IsNaN(median(r.values(throttledOf))) })
 	var notes string
+	if enforced {
+		b.WriteString("\tthrottled/op\tthrottled")
+		notes = "Each process has a control group of its own. Throttled: the sum of their cpu.stat, and its share of the time measured.\n"
+	} else if w.setting.quota > 0 {
+		notes = "The quota is shown to both processes, and not enforced.\n"
+	}
+	b.WriteByte('\n')
 	for _, r := range rows {
 		if r.stalls > 0 {
 			notes += fmt.Sprintf("%s gave no result in %d of %d rounds, which are left out.\n", r.contender.name, r.stalls, r.stalls+len(r.samples))
@@ -68,7 +79,7 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 		if r.contender == rows[0].contender {
 			ratio = math.NaN()
 		}
-		fmt.Fprintln(&b, strings.Join([]string{
+		cells := []string{
 			r.contender.name,
 			headline(median(means)),
 			known("%.2fx", ratio),
@@ -77,13 +88,43 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 			seconds(median(r.values(func(s sample) float64 { return s.p99 }))),
 			seconds(median(r.values(func(s sample) float64 { return s.cpu }))),
 			known("%.3f", median(r.values(func(s sample) float64 { return s.allocs }))),
-		}, "\t"))
+		}
+		if enforced {
+			share := median(r.values(func(s sample) float64 { return s.throttled / s.mean }))
+			cells = append(cells, seconds(median(r.values(throttledOf))), known("%.1f%%", 100*share))
+		}
+		fmt.Fprintln(&b, strings.Join(cells, "\t"))
+	}
+	for i, r := range rows {
+		if r.contender.current == nil {
+			continue
+		}
+		current := rows[i-1]
+		versus := func(of func(sample) float64) comparison { return compare(current.values(of), r.values(of)) }
+		notes += fmt.Sprintf("%s against %s: %s %v", current.contender.name, r.contender.name, w.figure.title, versus(mean))
+		if w.figure.title != cpuTime.title {
+			notes += fmt.Sprintf("; CPU/op %v", versus(cpuTime.of))
+		}
+		notes += fmt.Sprintf("; p99 %v\n", versus(func(s sample) float64 { return s.p99 }))
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	if _, err := io.WriteString(table, b.String()+notes); err != nil {
 		return err
 	}
 	return table.Flush()
+}
+
+// printBesideReference compares each row with itself in the reference workload.
+func printBesideReference(out io.Writer, res, reference result) {
+	of := res.workload.figure.of
+	for _, r := range res.rows {
+		i := slices.IndexFunc(reference.rows, func(other row) bool { return other.contender.name == r.contender.name })
+		if i >= 0 {
+			// A broken output has failed the table.
+			_, _ = fmt.Fprintf(out, "%s against itself in %s: %s %v\n", r.contender.name, reference.workload.name,
+				res.workload.figure.title, compare(r.values(of), reference.rows[i].values(of)))
+		}
+	}
 }
 
 // printRounds prints each round as "go test -bench" would, for benchstat.
@@ -95,6 +136,9 @@ func printRounds(out io.Writer, w *workload, rows []row) error {
 			if !math.IsNaN(s.cpu) {
 				fmt.Fprintf(&b, " %.6g p50-ns %.6g p99-ns %.6g cpu-ns/op %.3f allocs/op", s.p50*1e9, s.p99*1e9, s.cpu*1e9, s.allocs)
 			}
+			if !math.IsNaN(s.throttled) {
+				fmt.Fprintf(&b, " %.6g throttled-ns/op", s.throttled*1e9)
+			}
 			b.WriteByte('\n')
 		}
 	}
@@ -102,9 +146,11 @@ func printRounds(out io.Writer, w *workload, rows []row) error {
 	return err
 }
 
-func (r row) values(of func(sample) float64) []float64 {
-	values := make([]float64, len(r.samples))
-	for i, s := range r.samples {
+func (r row) values(of func(sample) float64) []float64 { return valuesOf(r.samples, of) }
+
+func valuesOf[S any](samples []S, of func(S) float64) []float64 {
+	values := make([]float64, len(samples))
+	for i, s := range samples {
 		values[i] = of(s)
 	}
 	return values

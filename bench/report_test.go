@@ -11,7 +11,7 @@ func TestTable(t *testing.T) {
 	w := &workload{name: "w", title: "Writes", size: 1000, figure: throughput}
 	err := printTable(&out, w, []row{
 		{&contender{name: "ours", subject: true}, []sample{
-			{4e-6, 1e-7, 3e-6, 2e-6, 0}, {1e-6, 2e-7, 1e-6, 2e-6, 1}, {2e-6, 9e-7, 2e-6, 9e-6, 0},
+			{4e-6, 1e-7, 3e-6, 2e-6, 0, 0}, {1e-6, 2e-7, 1e-6, 2e-6, 1, 0}, {2e-6, 9e-7, 2e-6, 9e-6, 0, 0},
 		}, 0},
 		{&contender{name: "theirs"}, []sample{meanOnly(4e-6), meanOnly(6e-6)}, 1},
 		{&contender{name: "stuck"}, nil, 3},

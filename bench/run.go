@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
+	"os"
 	"strings"
 )
 
@@ -23,13 +23,31 @@ type row struct {
 }
 
 func run(ctx context.Context, o *options, out, progress io.Writer) error {
+	if o.buildOnly != "" {
+		return buildBaseline(ctx, o.against, o.buildOnly)
+	}
+	if o.against != "" {
+		dir, err := os.MkdirTemp("", "sluice-bench-")
+		if err != nil {
+			return err
+		}
+		defer os.RemoveAll(dir)
+		o.baseline, err = openBaseline(ctx, o.against, dir)
+		if err != nil {
+			return err
+		}
+	}
 	var results []result
 	var scale *workload
+	var memory []*workload
 	for _, w := range workloads {
-		switch field := o.field(w); {
+		field := o.field(w)
+		switch {
 		case !o.selects(w) || len(field) == 0:
 		case w.kind == kindScale:
 			scale = w
+		case w.kind == kindMemory:
+			memory = append(memory, w)
 		default:
 			results = append(results, result{w, make([]row, len(field))})
 			for i, c := range field {
@@ -37,12 +55,17 @@ func run(ctx context.Context, o *options, out, progress io.Writer) error {
 			}
 		}
 	}
-	if results == nil && scale == nil {
+	if results == nil && scale == nil && memory == nil {
 		return fmt.Errorf("-workloads and -contenders select nothing on %s; the workloads are %s", o.fabric, workloadNames())
 	}
 	printHeading(out, o)
 	if results != nil {
 		if err := runTables(ctx, o, results, out, progress); err != nil {
+			return err
+		}
+	}
+	if memory != nil {
+		if err := runMemory(ctx, o, memory, out); err != nil {
 			return err
 		}
 	}
@@ -53,15 +76,11 @@ func run(ctx context.Context, o *options, out, progress io.Writer) error {
 }
 
 func runTables(ctx context.Context, o *options, results []result, out, progress io.Writer) error {
-	// The points of a chart are compared with each other, so they take turns too.
-	together, show := 1, printTable
-	if o.charts != "" {
-		together = len(results)
-	}
+	show := printTable
 	if o.benchstat {
 		show = printRounds
 	}
-	for group := range slices.Chunk(results, together) {
+	for _, group := range o.together(results) {
 		for round := range o.rounds {
 			for _, r := range group {
 				if err := r.runRound(ctx, o, round, progress); err != nil {
@@ -69,14 +88,20 @@ func runTables(ctx context.Context, o *options, results []result, out, progress 
 				}
 			}
 		}
-		for _, r := range group {
+		for i, r := range group {
 			if err := show(out, r.workload, r.rows); err != nil {
 				return err
+			}
+			if !o.benchstat && i > 0 && r.workload.reference == group[i-1].workload {
+				printBesideReference(out, r, group[i-1])
 			}
 		}
 	}
 	if !o.benchstat {
 		_, _ = io.WriteString(out, legend) // a broken output has failed a table
+		if o.baseline != nil {
+			_, _ = io.WriteString(out, comparisonLegend)
+		}
 	}
 	if o.charts != "" {
 		return writeCharts(o, results)
@@ -84,11 +109,36 @@ func runTables(ctx context.Context, o *options, results []result, out, progress 
 	return nil
 }
 
+// together groups the tables that are compared with each other, so that they take
+// turns too: the points of a chart, or a workload and its reference.
+func (o *options) together(results []result) (groups [][]result) {
+	for i, r := range results {
+		if i > 0 && (o.charts != "" || r.workload.reference == results[i-1].workload) {
+			groups[len(groups)-1] = append(groups[len(groups)-1], r)
+		} else {
+			groups = append(groups, []result{r})
+		}
+	}
+	return groups
+}
+
+// turn returns which of n rows goes i'th in a round. Rotating spreads the machine's
+// drift over all of them. With a baseline, every other round also runs backwards,
+// because rotation alone would nearly always run the same build first.
+func (o *options) turn(round, i, n int) int {
+	if o.baseline == nil {
+		return (round + i) % n
+	}
+	if round%2 == 1 {
+		i = n - 1 - i
+	}
+	return (round/2 + i) % n
+}
+
 func (res result) runRound(ctx context.Context, o *options, round int, progress io.Writer) error {
 	for i := range res.rows {
-		// Rotating spreads the machine's drift over all the contenders.
-		r := &res.rows[(round+i)%len(res.rows)]
-		t := trial{o, res.workload, r.contender, round}
+		r := &res.rows[o.turn(round, i, len(res.rows))]
+		t := trial{options: o, workload: res.workload, contender: r.contender, round: round}
 		s, err := t.measure(ctx)
 		switch {
 		case errors.Is(err, errStalled):

@@ -3,10 +3,12 @@ package main
 import (
 	"context"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"strings"
 	"sync"
 	"text/tabwriter"
@@ -19,7 +21,7 @@ const kindScale kind = "scale"
 func init() {
 	workloads = append(workloads, &workload{
 		name: "scale", title: "Idle connections", kind: kindScale, size: 64, optional: true,
-		overConn: &connWorkload{serveOrHold, connectCrowd},
+		overConn: &connWorkload{serveOrHold, connectScaleClient},
 	})
 }
 
@@ -43,14 +45,14 @@ func serveOrHold(c net.Conn, size int) error {
 	return err
 }
 
-// A crowd is one busy connection, and the idle ones beside it.
-type crowd struct {
+// A scaleClient is one busy connection, and the idle ones beside it.
+type scaleClient struct {
 	client
 	dial func() (net.Conn, error)
 	idle closers
 }
 
-func connectCrowd(dial func() (net.Conn, error), size int) (client, error) {
+func connectScaleClient(dial func() (net.Conn, error), size int) (client, error) {
 	c, err := connectPinger(func() (net.Conn, error) {
 		c, err := dial()
 		if err == nil {
@@ -58,10 +60,10 @@ func connectCrowd(dial func() (net.Conn, error), size int) (client, error) {
 		}
 		return c, err
 	}, size)
-	return &crowd{client: c, dial: dial}, err
+	return &scaleClient{client: c, dial: dial}, err
 }
 
-func (c *crowd) grow(count, burst int) error {
+func (c *scaleClient) grow(count, burst int) error {
 	message := append(binary.LittleEndian.AppendUint32(nil, uint32(burst)), make([]byte, burst)...)
 	for range count {
 		idle, err := c.dial()
@@ -70,52 +72,122 @@ func (c *crowd) grow(count, burst int) error {
 		}
 		c.idle = append(c.idle, idle)
 		_, writeErr := idle.Write(message)
-		if _, err := idle.Read(make([]byte, 1)); errors.Join(writeErr, err) != nil {
-			return errors.Join(writeErr, err)
+		_, readErr := idle.Read(make([]byte, 1))
+		if err := errors.Join(writeErr, readErr); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
 // roundTrips alternates the busy connection with one between two fresh processes.
-func (c *crowd) roundTrips(ctx context.Context, t trial) (beside, alone float64, err error) {
+func (c *scaleClient) roundTrips(ctx context.Context, t trial) (beside, alone float64, err error) {
 	short := *t.options
 	short.duration /= 4
 	t.options = &short
 	var besides, alones []float64
 	for range t.rounds {
-		n, err := calibrate(c, t.workload.size, t.duration)
+		n, err := calibrate(c, t.workload, t.duration)
 		start := time.Now()
 		err = errors.Join(err, c.run(n, nil))
 		besides = append(besides, time.Since(start).Seconds()/float64(n))
 		s, aloneErr := t.inClient(ctx)
-		if alones = append(alones, s.mean); errors.Join(err, aloneErr) != nil {
-			return 0, 0, errors.Join(err, aloneErr)
+		if err := errors.Join(err, aloneErr); err != nil {
+			return 0, 0, err
 		}
+		alones = append(alones, s.mean)
 	}
 	return median(besides), median(alones), nil
 }
 
+// A scaleSample is the outcome of one step of the scale workload.
+type scaleSample struct {
+	SetUp          float64 // seconds for each connection
+	IdleCPU        float64 // share of a core
+	Goroutines     float64
+	Resident, Pool float64 // bytes for each end
+	Beside, Alone  float64 // seconds for each round trip
+}
+
+func kibibytes(bytes float64) string { return fmt.Sprintf("%.1f KiB", bytes/1024) }
+
+// scaleColumns are all costs: less is better.
+var scaleColumns = []struct {
+	title  string
+	of     func(scaleSample) float64
+	format func(float64) string
+}{
+	{"set up", func(s scaleSample) float64 { return s.SetUp }, func(v float64) string { return fmt.Sprintf("%.0f/s", 1/v) }},
+	{"idle CPU", func(s scaleSample) float64 { return s.IdleCPU }, func(v float64) string { return fmt.Sprintf("%.2f%%", 100*v) }},
+	{"goroutines", func(s scaleSample) float64 { return s.Goroutines }, func(v float64) string { return fmt.Sprintf("%.0f", v) }},
+	{"resident/end", func(s scaleSample) float64 { return s.Resident }, kibibytes},
+	{"pool/end", func(s scaleSample) float64 { return s.Pool }, kibibytes},
+	{"neighbour's round trip", func(s scaleSample) float64 { return s.Beside }, seconds},
+	{"alone", func(s scaleSample) float64 { return s.Alone }, seconds},
+}
+
 func runScale(ctx context.Context, o *options, w *workload, field []*contender, out io.Writer) error {
-	var b strings.Builder
-	fmt.Fprintf(&b, "\n%s (%s)\ncontender\tconnections\tfirst write\tset up\tidle CPU\tgoroutines\tresident/end\tpool/end\tneighbour's round trip\n", w.title, w.name)
-	for _, c := range field {
-		for _, step := range [][2]int{{o.crowd / 10, 1}, {o.crowd, 1}, {o.crowd / 10, 1 << 20}} {
-			t := trial{o, w, c, 0}
-			line, err := t.inChild(ctx, nil, childSpec{Role: roleScale, Count: step[0], Burst: step[1]})
-			if err != nil {
-				return fmt.Errorf("%v: %w", t, err)
+	var rows, comparisons strings.Builder
+	fmt.Fprintf(&rows, "\n%s (%s)\ncontender\tconnections\tfirst write", w.title, w.name)
+	for _, column := range scaleColumns {
+		rows.WriteString("\t" + column.title)
+	}
+	rows.WriteByte('\n')
+	for _, step := range []childSpec{
+		{Role: roleScale, Count: o.connections / 10, Burst: 1},
+		{Role: roleScale, Count: o.connections, Burst: 1},
+		{Role: roleScale, Count: o.connections / 10, Burst: 1 << 20},
+	} {
+		samples, err := runInChildren[scaleSample](ctx, o, w, field, step)
+		if err != nil {
+			return err
+		}
+		for i, c := range field {
+			fmt.Fprintf(&rows, "%s\t%d\t%s", c.name, step.Count, bytesName(step.Burst))
+			for _, column := range scaleColumns {
+				rows.WriteString("\t" + column.format(median(valuesOf(samples[i], column.of))))
 			}
-			b.Write(line)
+			rows.WriteByte('\n')
+			if c.current == nil {
+				continue
+			}
+			fmt.Fprintf(&comparisons, "%s against %s, %d connections, first write %s:\n", c.current.name, c.name, step.Count, bytesName(step.Burst))
+			for _, column := range scaleColumns {
+				fmt.Fprintf(&comparisons, "  %s\t%v\n", column.title, compare(valuesOf(samples[i-1], column.of), valuesOf(samples[i], column.of)))
+			}
 		}
 	}
-	b.WriteString("Set-up is one at a time, with the first write and its answer. CPU and goroutines are those added in both processes.\n")
+	rows.WriteString("Set-up is one at a time, with the first write and its answer. CPU and goroutines are those added in both processes.\n")
+	if o.baseline != nil {
+		comparisons.WriteString(comparisonLegend)
+	}
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	_, err := io.WriteString(table, b.String())
+	_, err := io.WriteString(table, rows.String()+comparisons.String())
 	return errors.Join(err, table.Flush())
 }
 
-// measureScale prints one row. It runs in a fresh process, whose memory it reports.
+// runInChildren returns the rounds of each contender, which take turns.
+func runInChildren[S any](ctx context.Context, o *options, w *workload, field []*contender, step childSpec) ([][]S, error) {
+	samples := make([][]S, len(field))
+	for round := range o.scaleRounds {
+		for i := range field {
+			at := o.turn(round, i, len(field))
+			t := trial{options: o, workload: w, contender: field[at], round: round}
+			var s S
+			line, err := t.inChild(ctx, nil, step)
+			if err == nil {
+				err = json.Unmarshal(line, &s)
+			}
+			if err != nil {
+				return nil, fmt.Errorf("%v: %w", t, err)
+			}
+			samples[at] = append(samples[at], s)
+		}
+	}
+	return samples, nil
+}
+
+// measureScale prints a scaleSample. It runs in a fresh process, whose memory it reports.
 func measureScale(ctx context.Context, t trial, count, burst int) (err error) {
 	server, err := startServer(ctx, t)
 	if err != nil {
@@ -126,7 +198,7 @@ func measureScale(ctx context.Context, t trial, count, burst int) (err error) {
 	if err != nil {
 		return err
 	}
-	c := client.(*crowd)
+	c := client.(*scaleClient)
 	defer func() { err = errors.Join(err, c.idle.Close(), c.Close()) }()
 	empty, emptyErr := server.usageOfBoth(requestSettle)
 
@@ -141,10 +213,16 @@ func measureScale(ctx context.Context, t trial, count, burst int) (err error) {
 	time.Sleep(idle)
 	after, afterErr := server.usageOfBoth(requestEnd)
 	beside, alone, err := c.roundTrips(ctx, t)
-
-	perEnd := func(bytes int64) string { return fmt.Sprintf("%.1f KiB", float64(bytes)/float64(2*count<<10)) }
-	fmt.Printf("%s\t%d\t%s\t%.0f/s\t%.2f%%\t%d\t%s\t%s\t%s, alone %s\n", t.contender.name, count, bytesName(burst),
-		float64(count)/setUp.Seconds(), 100*(after.CPU-before.CPU).Seconds()/idle.Seconds(), before.Goroutines-empty.Goroutines,
-		perEnd(before.Resident-empty.Resident), perEnd(before.Pool-empty.Pool), seconds(beside), seconds(alone))
-	return errors.Join(beforeErr, afterErr, err)
+	if err := errors.Join(beforeErr, afterErr, err); err != nil {
+		return err
+	}
+	return json.NewEncoder(os.Stdout).Encode(scaleSample{
+		SetUp:      setUp.Seconds() / float64(count),
+		IdleCPU:    (after.CPU - before.CPU).Seconds() / idle.Seconds(),
+		Goroutines: float64(before.Goroutines - empty.Goroutines),
+		Resident:   float64(before.Resident-empty.Resident) / float64(2*count),
+		Pool:       float64(before.Pool-empty.Pool) / float64(2*count),
+		Beside:     beside,
+		Alone:      alone,
+	})
 }

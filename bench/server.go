@@ -32,14 +32,16 @@ func startServer(ctx context.Context, t trial) (*serverProcess, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &serverProcess{cmd: command(ctx, self)}
+	s := &serverProcess{cmd: command(ctx, append(t.groups.Server.enter(), self)...)}
 	if t.remote != "" {
 		s.cmd = command(ctx, strings.Fields(t.remote)...)
 	}
-	if s.stdin, err = s.cmd.StdinPipe(); err != nil {
+	s.stdin, err = s.cmd.StdinPipe()
+	if err != nil {
 		return nil, err
 	}
-	if s.stdout, err = s.cmd.StdoutPipe(); err != nil {
+	s.stdout, err = s.cmd.StdoutPipe()
+	if err != nil {
 		return nil, err
 	}
 	if err := s.cmd.Start(); err != nil {
@@ -92,7 +94,8 @@ func serveTrial(t trial) error {
 		}
 		request := buf[0]
 		if request == requestBegin {
-			if stopProfile, err = startProfile(t.profilePath(t.serverProfiles, "server")); err != nil {
+			stopProfile, err = startProfile(t.profilePath(t.serverProfiles, "server"))
+			if err != nil {
 				return err
 			}
 		}

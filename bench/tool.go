@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -20,7 +20,8 @@ type tool struct {
 	debianPackage string
 	// commands returns the two command lines that perform about n operations.
 	commands func(t trial, port string, n int) (server, client []string, err error)
-	env      []string
+	// isolated puts both ends in a network namespace of their own, with only loopback.
+	isolated bool
 	// listening is a command that lists each listener with its host:port.
 	listening []string
 	// parse reads the client's output.
@@ -39,7 +40,7 @@ func pilotOperations(w *workload) int { return min(200, 32<<20/w.size) }
 // meanOnly returns a sample in which all else is unknown.
 func meanOnly(mean float64) sample {
 	unknown := math.NaN()
-	return sample{mean, unknown, unknown, unknown, unknown}
+	return sample{mean, unknown, unknown, unknown, unknown, unknown}
 }
 
 func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
@@ -73,12 +74,15 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 		return sample{}, err
 	}
 	limit := 20*time.Second + 5*t.duration
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w from %s in %v", errStalled, clientArgs[0], limit))
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w from %s in %v", errStalled, t.contender.name, limit))
 	defer cancel()
 
+	if x.isolated {
+		serverArgs = append([]string{"unshare", "--map-root-user", "--net", "sh", "-c", `ip link set lo up && exec "$@"`, "sh"}, serverArgs...)
+	}
 	var serverOutput bytes.Buffer
 	server := exec.CommandContext(ctx, serverArgs[0], serverArgs[1:]...)
-	server.Stdout, server.Stderr, server.Env = &serverOutput, &serverOutput, append(os.Environ(), x.env...)
+	server.Stdout, server.Stderr = &serverOutput, &serverOutput
 	if err := server.Start(); err != nil {
 		return sample{}, fmt.Errorf("%w (%w); install %s", errStalled, err, x.debianPackage)
 	}
@@ -89,11 +93,15 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 		close(exited)
 	}()
 
+	var enter []string
+	if x.isolated {
+		enter = []string{"nsenter", "--target", strconv.Itoa(server.Process.Pid), "--user", "--net", "--preserve-credentials"}
+	}
 	var output []byte
-	if err = x.awaitListener(ctx, port, exited); err == nil {
-		client := exec.CommandContext(ctx, clientArgs[0], clientArgs[1:]...)
-		client.Env = server.Env
-		output, err = client.CombinedOutput()
+	err = x.awaitListener(ctx, enter, port, exited)
+	if err == nil {
+		clientArgs = slices.Concat(enter, clientArgs)
+		output, err = exec.CommandContext(ctx, clientArgs[0], clientArgs[1:]...).CombinedOutput()
 	}
 	cause := context.Cause(ctx)
 	cancel()
@@ -113,11 +121,13 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 
 // awaitListener watches the kernel's table, because the tools print nothing
 // when they are ready and would take a probing connection for their client.
-func (x *tool) awaitListener(ctx context.Context, port string, exited <-chan struct{}) error {
+func (x *tool) awaitListener(ctx context.Context, enter []string, port string, exited <-chan struct{}) error {
+	list := slices.Concat(enter, x.listening)
 	for {
-		table, err := exec.CommandContext(ctx, x.listening[0], x.listening[1:]...).Output()
-		if err != nil {
-			return fmt.Errorf("%s (from iproute2): %w", x.listening[0], err)
+		table, err := exec.CommandContext(ctx, list[0], list[1:]...).Output()
+		// A namespace cannot be entered until the server has made it.
+		if err != nil && (!x.isolated || errors.Is(err, exec.ErrNotFound)) {
+			return fmt.Errorf("%s (from iproute2 and util-linux): %w", strings.Join(list, " "), err)
 		}
 		for line := range strings.Lines(string(table)) {
 			if strings.Contains(line, "LISTEN") && strings.Contains(line, ":"+port+" ") {

@@ -6,7 +6,7 @@ import (
 	"testing"
 )
 
-// Output of rstream 44 and perftest 6.06 on Soft-RoCE.
+// Output of rstream 44, perftest 6.06 and UCX 1.22 on Soft-RoCE.
 const (
 	rstreamHeading = "name      bytes   xfers   iters   total       time     Gb/sec    usec/xfer\n"
 	rstreamLat     = rstreamHeading + "custom    64      1       200     25k         0.15s      0.00     365.48\n"
@@ -18,6 +18,8 @@ const (
 	sendBWHeading = " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n"
 	sendBWLarge   = sendBWHeading + " 65536      600              0.00               56.99  \t\t   0.000912\n"
 	sendBWSmall   = sendBWHeading + " 64         1000             0.00               0.52   \t\t   0.008563\n"
+
+	ucxBW = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n  20,7.000,6573.248,6573.248,9.51,9.51,152,152\n"
 )
 
 func near(got, want float64) bool { return math.Abs(got/want-1) < 1e-3 }
@@ -38,12 +40,15 @@ func TestParseTools(t *testing.T) {
 		{parseBandwidth, large, sendBWLarge, 1.0 / 912},
 		{parseBandwidth, large, strings.ReplaceAll(sendBWLarge, "MB", "MiB"), 1.0 / 912},
 		{parseBandwidth, small, sendBWSmall, 1.0 / 8563},
+		{parseUCX, large, ucxBW, 6573.248e-6},
+		{parseUCX, small, ucxBW, 1.0 / 152},
+		{parseUCX, roundTrip, ucxBW, 2.0 / 152},
 	} {
 		if s, err := c.parse(c.w, "banner\n"+c.output); err != nil || !near(s.mean, c.mean) {
 			t.Errorf("got %v and error %v, want %v, from:\n%s", s.mean, err, c.mean, c.output)
 		}
 		heading, result, _ := strings.Cut(c.output, "\n")
-		for _, bad := range []string{"", heading, heading + "\n", result, strings.ReplaceAll(c.output, "sec", "min")} {
+		for _, bad := range []string{"", heading, heading + "\n", result, strings.NewReplacer("sec", "min", "_mr", "_bw").Replace(c.output)} {
 			if s, err := c.parse(c.w, bad); err == nil {
 				t.Errorf("got %v, want an error, from:\n%s", s.mean, bad)
 			}

@@ -3,13 +3,11 @@ package main
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"runtime/pprof"
-	"strings"
 	"syscall"
 	"time"
 
@@ -46,12 +44,9 @@ func ownUsage(withMemory bool) (u usage, err error) {
 	if withMemory {
 		runtime.GC() // a sync.Pool empties in two
 		debug.FreeOSMemory()
-		// A page that both processes map counts half in each.
-		rollup, _ := os.ReadFile("/proc/self/smaps_rollup")
-		_, pss, _ := strings.Cut(string(rollup), "\nPss:")
-		_, _ = fmt.Sscan(pss, &u.Resident)
+		u.Resident, _, _ = resident(os.Getpid()) // zero, except on Linux
 		pool := mempool.ReadStats()
-		u.Resident, u.Pool, u.Goroutines = u.Resident<<10, pool.PinnedBytes+pool.UnpinnedBytes, int64(runtime.NumGoroutine())
+		u.Pool, u.Goroutines = pool.PinnedBytes+pool.UnpinnedBytes, int64(runtime.NumGoroutine())
 	}
 	var mem runtime.MemStats
 	runtime.ReadMemStats(&mem)

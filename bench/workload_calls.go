@@ -21,7 +21,26 @@ const (
 // A callWorkload says how a workload's calls are made. All share one connection.
 type callWorkload struct {
 	callers int
-	buffers bool // in Sluice's buffer form
+	buffers bool        // in Sluice's buffer form
+	mix     []sizeShare // if set, it replaces the workload's one size
+	handle  func()      // if set, the server runs it in each call
+	// perSecond, if set, is the rate at which calls are due, whatever the answers do.
+	perSecond int
+}
+
+// echoCaller makes one of w's callers out of any library's echo call.
+func (w *workload) echoCaller(call func(req []byte) ([]byte, error)) caller {
+	if w.calls.mix != nil {
+		return mixedCaller(w.calls.mix, call)
+	}
+	return echoCaller(w.size, call)
+}
+
+// serveCall is what a handler does before it answers.
+func (w *workload) serveCall() {
+	if w.calls.handle != nil {
+		w.calls.handle()
+	}
 }
 
 func init() {
@@ -60,9 +79,10 @@ func echoCaller(size int, call func(req []byte) ([]byte, error)) caller {
 
 // A callClient runs callers side by side, so every library runs the same loop.
 type callClient struct {
-	size    int
-	callers []caller
-	hangUp  func() error
+	size      int
+	callers   []caller
+	hangUp    func() error
+	perSecond int // as in callWorkload
 }
 
 func newCallClient(w *workload, connection io.Closer, newCaller func() caller) *callClient {
@@ -70,11 +90,13 @@ func newCallClient(w *workload, connection io.Closer, newCaller func() caller) *
 	for range w.calls.callers {
 		callers = append(callers, newCaller())
 	}
-	return joinCallers(w.size, connection, callers)
+	c := joinCallers(w.size, connection, callers)
+	c.perSecond = w.calls.perSecond
+	return c
 }
 
 func joinCallers(size int, connection io.Closer, callers []caller) *callClient {
-	return &callClient{size, callers, sync.OnceValue(connection.Close)}
+	return &callClient{size: size, callers: callers, hangUp: sync.OnceValue(connection.Close)}
 }
 
 func (c *callClient) Close() error { return c.hangUp() }
@@ -86,7 +108,12 @@ func (c *callClient) verify() error {
 	return c.share(max(len(c.callers), min(verifiedOperations, verifiedBytes/c.size)), nil, true)
 }
 
-func (c *callClient) run(n int, times []time.Duration) error { return c.share(n, times, false) }
+func (c *callClient) run(n int, times []time.Duration) error {
+	if c.perSecond > 0 {
+		return c.runOpenLoop(n, times)
+	}
+	return c.share(n, times, false)
+}
 
 // share gives each caller an equal part of n calls.
 func (c *callClient) share(n int, times []time.Duration, checked bool) error {
@@ -101,7 +128,8 @@ func (c *callClient) share(n int, times []time.Duration, checked bool) error {
 	}
 	var first error
 	for range c.callers {
-		if err := <-results; first == nil {
+		err := <-results
+		if first == nil {
 			first = err
 		}
 	}
@@ -121,13 +149,14 @@ func (call caller) repeat(n int, times []time.Duration, checked bool) error {
 
 // serveWith listens on any port of host, and runs a library's accept loop there.
 // It runs in the server process, which any failure ends.
-func serveWith(listen func(network, address string) (net.Listener, error), network, host string, serve func(net.Listener) error) (net.Listener, error) {
+func serveWith(listen func(network, address string) (net.Listener, error), network, host string, serve func(net.Listener) error) (listener, error) {
 	l, err := listen(network, net.JoinHostPort(host, "0"))
 	if err != nil {
 		return nil, err
 	}
 	go func() {
-		if err := serve(l); !errors.Is(err, net.ErrClosed) {
+		err := serve(l)
+		if !errors.Is(err, net.ErrClosed) {
 			log.Fatal("server: ", err)
 		}
 	}()

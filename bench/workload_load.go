@@ -3,10 +3,12 @@ package main
 import (
 	"errors"
 	"io"
+	"math"
 	"net"
 	"runtime"
-	"sync/atomic"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
 // kindLoaded is a round trip in a setting that only programs in Go take part in.
@@ -17,6 +19,10 @@ type setting struct {
 	oneCore bool
 	// hogs is the number of goroutines that never block, in each process.
 	hogs int
+	// quota is the CPU quota of each process, in CPUs. Zero means none.
+	quota float64
+	// env is a NAME=VALUE for both processes.
+	env string
 }
 
 func init() {
@@ -43,6 +49,15 @@ func (s setting) start() (stop func()) {
 		}()
 	}
 	return func() { stopped.Store(true) }
+}
+
+// mostOperations bounds a batch. With a hog on every core, a round trip takes microseconds for
+// a spell and then 20 ms, so a batch that was sized in such a spell would take minutes.
+func (s setting) mostOperations() int {
+	if s.hogs >= runtime.NumCPU() {
+		return 128
+	}
+	return math.MaxInt
 }
 
 type closers []io.Closer

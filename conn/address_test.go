@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"syscall"
 	"testing"
+
+	"github.com/sluice-rdma/sluice/conn"
 )
 
 func asTCPAddr(t *testing.T, addr net.Addr) *net.TCPAddr {
@@ -86,6 +88,9 @@ func TestHostNames(t *testing.T) {
 				wantOpError(t, err, "listen")
 			}
 			return
+		}
+		if s.transport == conn.RDMA {
+			s.transport, s.host = conn.TCP, "127.0.0.1" // RDMA has no loopback address
 		}
 		l := s.listenOn(t, "localhost:0")
 		if !asTCPAddr(t, l.Addr()).IP.IsLoopback() {

@@ -1,268 +1,192 @@
 package conn
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"github.com/sluice-rdma/sluice/internal/setup"
 )
 
-const (
-	defaultFallbackDelay = 300 * time.Millisecond
-	// shmFallbackDelay is long, because a process that is silent on shm is stalled,
-	// and would not serve TCP either.
-	shmFallbackDelay = 2 * time.Second
+// A dialEnv is the state that dials share, with their clock. The process has one,
+// and tests make their own.
+type dialEnv struct {
+	// cache holds the routes on which RDMA failed, filtered those on which only TCP did, and
+	// unproven those whose listener on SHM or RDMA could not be tied.
+	cache, filtered negativeCache
+	unproven        [2]negativeCache
+	rejoins         rejoins
+
+	now func() time.Time
+	// localDelay is how long this host may take to send its request before TCP is tried as well.
+	localDelay time.Duration
 	// lateAnswer is how long a dial that TCP has overtaken goes on, to learn
 	// whether the peer was only slow.
-	lateAnswer = 5 * time.Second
+	lateAnswer time.Duration
+	// rdmaReaches reports whether RDMA can be tried for an address.
+	rdmaReaches func(netip.Addr) bool
+}
 
-	// How long RDMA is not tried again: for a host that did not answer, and for a
-	// port that refused, which costs milliseconds and may be a server restarting.
-	silenceMemory = time.Minute
-	refusalMemory = 2 * time.Second
-)
+var processEnv = dialEnv{
+	now:         time.Now,
+	localDelay:  2 * time.Second,
+	lateAnswer:  5 * time.Second,
+	rdmaReaches: func(addr netip.Addr) bool { return !addr.IsLoopback() },
+}
+
+func (e *dialEnv) untieable(t Transport) *negativeCache { return &e.unproven[t-SHM] }
+
+func (a *attempt) rdmaReaches(ip netip.Addr) bool { return a.backend.Loopback || a.env.rdmaReaches(ip) }
+
+// A choice is the part of a dial that goes to one address.
+type choice struct {
+	*attempt
+	target    netip.AddrPort
+	fallbacks []Fallback
+	triedTCP  bool
+}
 
 // choose tries the allowed transports, best first.
-func (a *attempt) choose(ctx context.Context, targets []netip.AddrPort) (*Conn, error) {
-	if a.demanded != 0 {
-		return a.dialEach(ctx, a.demanded, targets)
+func (c *choice) choose(ctx context.Context) (*Conn, error) {
+	ctx, cancel := context.WithCancel(ctx) // which frees the port that a tie has announced
+	defer cancel()
+	switch {
+	case c.upgrades:
+		return c.upgrade(ctx)
+	case c.demanded != 0:
+		return c.dialUntied(ctx, c.demanded)
 	}
 	var failure error
 	for _, t := range [...]Transport{SHM, RDMA} {
-		eligible := a.eligible(t, targets)
-		if len(eligible) == 0 {
+		if !c.eligible(t) {
 			continue
 		}
-		dial := a.dialEach
-		if a.allowed.has(TCP) {
-			dial = a.race
-		}
-		c, err := dial(ctx, t, eligible)
-		if err == nil || ctx.Err() != nil || a.triedTCP {
-			return c, err
+		conn, err := c.try(ctx, t)
+		if err == nil || ctx.Err() != nil || c.triedTCP {
+			return conn, err
 		}
 		failure = err
-		a.fallbacks = append(a.fallbacks, fallbackFor(t, err))
+		c.fallbacks = append(c.fallbacks, fallbackFor(t, err))
 	}
-	if a.allowed.has(TCP) {
-		return a.dialTCP(ctx)
+	if c.allowed.has(TCP) {
+		return c.dialTCP(ctx)
 	}
+	return nil, c.ruledOut(failure)
+}
+
+// ruledOut is the error of a dial that only TCP could have served. failure may be nil.
+func (c *choice) ruledOut(failure error) error {
 	if failure == nil {
 		failure = fmt.Errorf("%w: no allowed transport leads there", syscall.ENETUNREACH)
-		for _, f := range a.fallbacks {
+		for _, f := range c.fallbacks {
 			failure = fmt.Errorf("%w; %v", failure, f)
 		}
 	}
-	return nil, fmt.Errorf("%w (%s rules out TCP)", failure, a.limitedBy)
+	return fmt.Errorf("%w (%s rules out TCP)", failure, c.limitedBy)
 }
 
-// eligible returns the targets that t may be tried for, and notes why if there is
-// none. A transport that could never reach them is no fallback.
-func (a *attempt) eligible(t Transport, targets []netip.AddrPort) []netip.AddrPort {
-	targets = slices.DeleteFunc(slices.Clone(targets), func(target netip.AddrPort) bool {
-		return t == SHM && !hostaddr.IsLocal(target.Addr()) || t == RDMA && target.Addr().IsLoopback()
-	})
-	if len(targets) == 0 {
-		return nil
+func (c *choice) try(ctx context.Context, t Transport) (*Conn, error) {
+	if !c.allowed.has(TCP) || ctx.Err() != nil {
+		return c.dialUntied(ctx, t)
 	}
-	if !a.allowed.has(t) {
-		a.fallbacks = append(a.fallbacks, a.disabled(t))
-		return nil
+	o := c.race(ctx, t)
+	if o.err != nil || o.path == nil {
+		return o.c, o.err
 	}
-	// Any user of a host can hold the RDMA port beside a plain server's TCP port.
-	if t == SHM || len(a.rdmaNets) == 0 && !a.allowed.has(TCP) {
-		return targets
-	}
-	first := targets[0].Addr()
-	targets = slices.DeleteFunc(targets, func(target netip.AddrPort) bool { return !covers(a.rdmaNets, target.Addr()) })
-	if len(targets) == 0 {
-		a.fallbacks = append(a.fallbacks, Fallback{RDMA, Unlisted,
-			fmt.Sprintf("%s is not in %s or Config.RDMANets; add its network if you trust its hosts' users", first, envRDMANets)})
-		return nil
-	}
-	if f, ok := recall(a.routeTo(targets[0])); ok && a.allowed.has(TCP) {
-		a.fallbacks = append(a.fallbacks, f)
-		return nil
-	}
-	return targets
+	c.triedTCP = false // if it was, it lost
+	return c.complete(ctx, o.path)
 }
 
-type outcome struct {
-	c   *Conn
-	err error
-}
-
-// race dials t, and TCP as well once t has been silent for a while. If t fails
-// before that, TCP is left to the caller.
-func (a *attempt) race(ctx context.Context, t Transport, targets []netip.AddrPort) (*Conn, error) {
-	route, delay := a.routeTo(targets[0]), shmFallbackDelay
-	if t == RDMA {
-		delay = cmp.Or(a.fallbackDelay, defaultFallbackDelay)
-	}
-	fastCtx, stopFast := context.WithCancel(context.WithoutCancel(ctx))
-	fast := make(chan outcome, 1)
-	go func() {
-		defer stopFast()
-		c, err := a.dialEach(fastCtx, t, targets)
-		fast <- outcome{c, err}
-	}()
-	learn := func(o outcome) outcome {
-		if t == RDMA && !errors.Is(o.err, context.Canceled) {
-			learnFrom(route, o.err)
-		}
-		return o
-	}
-	abandon := func(after time.Duration) {
-		stop := time.AfterFunc(after, stopFast)
-		go func() {
-			defer stop.Stop()
-			learn(<-fast).discard()
-		}()
-	}
-
-	timer := time.NewTimer(delay)
-	defer timer.Stop()
-	select {
-	case o := <-fast:
-		return learn(o).c, o.err
-	case <-ctx.Done():
-		abandon(0)
-		return nil, ctx.Err()
-	case <-timer.C:
-	}
-
-	silent := Fallback{t, Silent, fmt.Sprintf("the peer did not answer within %v; its process may be stalled", delay)}
-	if t == RDMA {
-		silent.Detail = fmt.Sprintf("%s did not answer within %v; check that it has an RDMA device and that the network passes RDMA traffic (UDP port 4791 for RoCE), or take it out of %s",
-			targets[0].Addr(), delay, envRDMANets)
-		remember(route.host(), silent, silenceMemory)
-	}
-	a.triedTCP = true
-	tcpCtx, stopTCP := context.WithCancel(ctx)
-	defer stopTCP()
-	tcp := make(chan outcome, 1)
-	go func() {
-		c, err := a.dialTCP(tcpCtx)
-		tcp <- outcome{c, err}
-	}()
-	var slow outcome
-	select {
-	case o := <-fast:
-		if learn(o).err == nil {
-			go func() { (<-tcp).discard() }()
-			return o.c, nil
-		}
-		silent, slow = fallbackFor(t, o.err), <-tcp
-	case slow = <-tcp:
-		if slow.err == nil {
-			abandon(lateAnswer)
-			break
-		}
-		// The server may have no TCP port at all.
-		select {
-		case o := <-fast:
-			if learn(o).err == nil {
-				return o.c, nil
-			}
-		case <-ctx.Done():
-			abandon(0)
-		case <-time.After(lateAnswer):
-			abandon(0)
-		}
-	}
-	a.fallbacks = append(a.fallbacks, silent)
-	return slow.c, slow.err
-}
-
-// discard closes a connection that lost the race. The server sees it end in order.
-func (o outcome) discard() {
-	if o.err == nil {
-		_ = o.c.Close()
-	}
-}
-
-// A route is what an RDMA dial's outcome is remembered by.
-type route struct {
-	from netip.Addr
-	to   netip.AddrPort
-}
-
-func (a *attempt) routeTo(target netip.AddrPort) route { return route{a.local.Addr(), target} }
-
-// host stands for every port.
-func (r route) host() route { return route{r.from, netip.AddrPortFrom(r.to.Addr(), 0)} }
-
-type memory struct {
-	Fallback
-	until time.Time
-}
-
-const maxMemories = 4096
-
-var (
-	// memoriesMu guards memories.
-	memoriesMu sync.Mutex
-	memories   = map[route]memory{}
-)
-
-func learnFrom(r route, err error) {
+// eligible reports whether t may be tried, and records a Fallback if not. It records
+// nothing for a transport that could never reach the address.
+func (c *choice) eligible(t Transport) bool {
+	ip := c.target.Addr()
+	var f Fallback
 	switch {
-	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EHOSTUNREACH):
-		remember(r.host(), fallbackFor(RDMA, err), silenceMemory)
-		return
-	case errors.Is(err, syscall.ECONNREFUSED):
-		remember(r, fallbackFor(RDMA, err), refusalMemory)
-	case err != nil:
-		return
-	}
-	memoriesMu.Lock()
-	defer memoriesMu.Unlock()
-	delete(memories, r.host())
-}
-
-func remember(r route, f Fallback, d time.Duration) {
-	memoriesMu.Lock()
-	defer memoriesMu.Unlock()
-	for old := range memories {
-		if len(memories) < maxMemories {
-			break
+	case t == SHM && !hostaddr.IsLocal(ip), t == RDMA && !c.rdmaReaches(ip):
+		return false
+	case !c.allowed.has(t):
+		f = c.disabled(t)
+	case t == RDMA && !covers(c.rdmaNets, ip) && !c.unlistedWillDo():
+		// Any user of a host can hold the RDMA port beside a plain server's TCP port.
+		f = Fallback{RDMA, Unlisted, fmt.Sprintf("%s is not in %s or Config.RDMANets; add its network if you trust its hosts' users, or auto if it is in a subnet of this host's", ip, envRDMANets)}
+	case c.allowed.has(TCP):
+		f, _ = c.env.untieable(t).lookup(c.route(), c.env.now())
+		if f.Reason == "" && t == RDMA {
+			f, _ = c.env.cache.lookup(c.route(), c.env.now())
 		}
-		delete(memories, old)
 	}
-	memories[r] = memory{f, time.Now().Add(d)}
+	if f.Reason != "" {
+		c.fallbacks = append(c.fallbacks, f)
+	}
+	return f.Reason == ""
 }
 
-// recall returns why RDMA is not worth trying. When a silence is old, one dial
-// tries again, and the others go on without it meanwhile.
-func recall(r route) (Fallback, bool) {
-	memoriesMu.Lock()
-	defer memoriesMu.Unlock()
-	now := time.Now()
-	if m, ok := memories[r]; ok && now.Before(m.until) {
-		return m.Fallback, true
+// unlistedWillDo reports whether RDMA may be tried for an address that is in no listed network.
+// Under auto, resolving the address shows whether its subnet is an RDMA port's.
+func (c *choice) unlistedWillDo() bool {
+	if !c.allowed.has(TCP) {
+		return len(c.rdmaNets) == 0
 	}
-	delete(memories, r)
-	m, ok := memories[r.host()]
-	if ok && !now.Before(m.until) {
-		memories[r.host()] = memory{m.Fallback, now.Add(lateAnswer)}
-		return Fallback{}, false
-	}
-	return m.Fallback, ok
+	return c.autoNets && hostaddr.OnLink(c.target.Addr())
 }
 
-func (a *attempt) dialTCP(ctx context.Context) (*Conn, error) {
-	d := net.Dialer{LocalAddr: a.localAddr}
-	c, err := d.DialContext(ctx, a.tcpNetwork, a.address)
+func (c *choice) route() route { return route{c.local.Addr(), c.target} }
+
+func (c *choice) dialUntied(ctx context.Context, t Transport) (*Conn, error) {
+	p := &fastPath{transport: t}
+	if err := c.handshake(ctx, p, c.setupConfig(t)); err != nil {
+		return nil, err
+	}
+	return c.untied(p), nil
+}
+
+// handshake sets p's Path.
+func (c *choice) handshake(ctx context.Context, p *fastPath, cfg setup.Config) (err error) {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if p.transport == RDMA && !c.rdmaReaches(c.target.Addr()) {
+		return setup.ErrLoopback
+	}
+	p.Path, err = setup.Dial(ctx, c.source(), c.target, cfg)
+	return err
+}
+
+// source returns the local address, which is not valid if any will do.
+func (c *choice) source() netip.AddrPort {
+	switch ip, port := c.local.Addr(), c.local.Port(); {
+	case ip.IsValid() && !ip.IsUnspecified():
+		return c.local
+	case port == 0:
+		return netip.AddrPort{}
+	case c.target.Addr().Is4():
+		return netip.AddrPortFrom(netip.IPv4Unspecified(), port)
+	default:
+		return netip.AddrPortFrom(netip.IPv6Unspecified(), port)
+	}
+}
+
+func (c *choice) dialTCP(ctx context.Context) (*Conn, error) {
+	tcp, err := c.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return newTCPConn(a.network, c.(*net.TCPConn)), nil
+	return newTCPConn(c.network, tcp), nil
+}
+
+func (c *choice) connect(ctx context.Context) (*net.TCPConn, error) {
+	d := c.tcpDialer
+	if c.upgrades {
+		d.SetMultipathTCP(false) // as for any socket that may be tied
+	}
+	tcp, err := d.DialContext(ctx, c.tcpNetwork, c.target.String())
+	if err != nil {
+		return nil, err
+	}
+	return tcp.(*net.TCPConn), nil
 }

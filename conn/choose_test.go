@@ -20,7 +20,6 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
@@ -49,7 +48,7 @@ func TestFallbacksNameTheRemedy(t *testing.T) {
 	wantFallback(t, onTCP.accept(t, l), conn.SHM, conn.PeerChoice, "conn.Dial")
 
 	poor := onTCP
-	poor.ctx = backend.With(t.Context(), backend.Override{Pool: testenv.NewPool(t, 4096)})
+	poor.backend.Pool = testenv.NewPool(t, 4096)
 	wantFallback(t, poor.dial(t, l.Addr().String()), conn.SHM, conn.NoMemory, "SetLimit")
 	wantFallback(t, onTCP.dial(t, poor.listen(t).Addr().String()), conn.SHM, conn.Refused, "no registered memory")
 
@@ -129,7 +128,9 @@ func onDevice(t *testing.T, want conn.Transport) stack {
 // dialPatiently gives the emulated device time to answer before TCP is tried.
 func (s stack) dialPatiently(t *testing.T, address string) duplex {
 	t.Helper()
-	c, err := (&conn.Dialer{FallbackDelay: testenv.Patience, Config: s.config}).DialContext(s.ctx, s.network, address)
+	d := s.dialer()
+	d.Timeout, d.FallbackDelay = 0, testenv.Patience
+	c, err := d.DialContext(s.ctx, s.network, address)
 	return s.adopt(t, c, err)
 }
 
@@ -180,17 +181,20 @@ func TestPlainServerOnAnRDMAHostSeesNoAddedBytes(t *testing.T) {
 
 func TestSilenceOnRDMACostsOneDelay(t *testing.T) {
 	s := onDevice(t, conn.TCP)
-	silent := faulty.Wrap(testenv.Current().Provider(t), faulty.Profile{OpeningHangs: true})
+	if testenv.Current().Name == "siw" {
+		t.Skip("iWARP is not tried beside TCP")
+	}
+	silent := faulty.Wrap(testenv.Current().Provider(t), faulty.Profile{})
+	silent.HangStep("Connect")
 	defer silent.Release()
-	s.ctx = backend.With(t.Context(), backend.Override{RDMA: silent})
-	// What is learnt about this source address affects no other test.
-	from := &net.TCPAddr{IP: net.ParseIP(os.Getenv("RDMA_PEER_ADDR"))}
+	s.backend.RDMA = silent
+	env, l := conn.NewDialEnv(func() time.Time { return longAgo }, time.Hour, time.Hour), plainTCP(t).listenOn(t, s.anyPort())
 
 	// Only the first dial could wait for its delay and still finish.
 	for _, delay := range []time.Duration{50 * time.Millisecond, time.Hour, time.Hour} {
-		l := plainTCP(t).listenOn(t, s.anyPort())
-		d := conn.Dialer{LocalAddr: from, Timeout: testenv.Patience, FallbackDelay: delay, Config: s.config}
-		c, err := d.DialContext(s.ctx, "tcp", l.Addr().String())
+		d := s.dialer()
+		d.FallbackDelay = delay
+		c, err := d.DialIn(s.ctx, env, "tcp", l.Addr().String())
 		wantFallback(t, s.adopt(t, c, err), conn.RDMA, conn.Silent, "4791")
 	}
 }
@@ -265,7 +269,9 @@ func TestLogAndCountersOfTrouble(t *testing.T) {
 		var log logBuffer
 		s.config.Logger = slog.New(slog.NewTextHandler(&log, nil))
 		before := conn.ReadTotals()
-		l, err := (&conn.ListenConfig{Backlog: 1, Config: s.config}).Listen(context.Background(), s.network, s.anyPort())
+		lc := s.listenConfig()
+		lc.Backlog = 1
+		l, err := lc.Listen(context.Background(), s.network, s.anyPort())
 		noError(t, err)
 		defer l.Close()
 		client := s.dial(t, l.Addr().String())

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -19,12 +20,33 @@ import (
 func firstWriteError(t *testing.T, c net.Conn) (err error) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
-		if err = put(c, []byte{0}); err == nil {
+		err = put(c, []byte{0})
+		if err == nil {
 			return errors.New("writes to a closed peer go on succeeding")
 		}
 		return nil
 	})
 	return err
+}
+
+func TestAbandonedConnectionIsClosed(t *testing.T) {
+	onSluice(t, func(t *testing.T, s stack) {
+		l := s.listen(t)
+		abandoned, err := s.tryDial(l.Addr().String())
+		noError(t, err)
+		server := s.accept(t, l)
+		open := conn.ReadTotals().Transports[s.transport].Open
+		noError(t, put(abandoned, []byte("last words")))
+		// Nothing refers to the connection from here on.
+		testenv.Eventually(t, func() error {
+			runtime.GC()
+			if conn.ReadTotals().Transports[s.transport].Open >= open {
+				return errors.New("the connection still counts as open")
+			}
+			return nil
+		})
+		noError(t, getLast(server, []byte("last words")))
+	})
 }
 
 func TestCloseDeliversToALateReader(t *testing.T) {
@@ -108,7 +130,8 @@ func TestWriteBrokenByCloseCountsExactly(t *testing.T) {
 		writer := spawn(func() error {
 			for {
 				n, err := a.Write(chunk)
-				if total += n; err != nil {
+				total += n
+				if err != nil {
 					return err
 				}
 			}

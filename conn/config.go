@@ -2,7 +2,6 @@ package conn
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"log/slog"
 	"net"
@@ -10,29 +9,35 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/rcqp"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // Config holds the settings that dialers and listeners share. Zero means the
 // default, and an invalid value makes the dial or the listen fail. The settings
 // from LivenessTimeout on do not apply to plain TCP.
 type Config struct {
-	// Transports limits what the networks "tcp", "tcp4" and "tcp6" may choose.
+	// Transports limits what the networks "tcp", "tcp4", "tcp6" and "sluice" may choose.
 	// The order does not matter. The default is the list in the environment variable
-	// SLUICE_TRANSPORTS, such as "rdma,tcp", and without that all of them.
+	// SLUICE_TRANSPORTS, such as "rdma,tcp", and without that all of them. If that
+	// variable is "off", Dial and Listen on "tcp" are those of package net.
 	Transports []Transport
 
-	// RDMANets are the networks where a "tcp" dial tries RDMA. Any user of a host
-	// can hold the RDMA port beside a plain server's TCP port, so list only hosts
-	// that you trust. The default is the list in SLUICE_RDMA_NETS, such as
-	// "10.1.0.0/16", and without that none; or every network, if TCP is not allowed.
-	// A listener does not use it.
-	RDMANets []netip.Prefix
+	// RDMANets are the networks where a "tcp" dial tries RDMA, also to a listener that cannot
+	// prove itself by a tie. Any user of a host can hold the RDMA port beside a plain server's
+	// TCP port, so list only hosts that you trust. AutoRDMANets adds every subnet of this
+	// host's RDMA ports, for tied connections alone.
+	//
+	// If neither is set, the list in SLUICE_RDMA_NETS stands for them, such as "10.1.0.0/16"
+	// or "auto". Without that there is none; or every network, if TCP is not allowed. A
+	// listener does not use them, and nor does the network "sluice".
+	RDMANets     []netip.Prefix
+	AutoRDMANets bool
 
 	// Logger, if not nil, is told of new connections and listeners (at level Debug),
-	// fallbacks (Info), and refused and lost connections (Warn).
+	// fallbacks, and transports and paths gained (Info), and refused and lost connections,
+	// and transports and paths lost (Warn).
 	Logger *slog.Logger
 
 	// LivenessTimeout is how soon a silent peer becomes an error. An idle peer is
@@ -40,8 +45,8 @@ type Config struct {
 	// default is 30 seconds, the least is 60 ms, and a negative value turns it off.
 	LivenessTimeout time.Duration
 
-	// CloseTimeout is how long Close waits for the peer's library to acknowledge
-	// the last bytes. The default is 10 seconds.
+	// CloseTimeout bounds a close: the wait of Close or CloseWrite for the last bytes to
+	// leave the process, and what goes on in the background. The default is 10 seconds.
 	CloseTimeout time.Duration
 
 	// WindowSize is how many bytes the peer may send ahead of Read, from 1 KiB to
@@ -52,57 +57,91 @@ type Config struct {
 	// device for. It may grant less. Both default to 16. Each receive pins 2 KiB,
 	// and up to 68 KiB while bulk data flows.
 	RecvDepth, SendDepth int
+
+	// Poll says whether a goroutine that waits for the peer spins first: "auto" while that
+	// pays and the CPU quota allows it, "always" for the lowest latency at any cost in CPU
+	// time, or "never". The default is the value of SLUICE_POLL, and without that "auto".
+	Poll string
+
+	// TrafficClass is the byte that IP calls TOS, such as 104 for DSCP 26. RoCE needs it to
+	// reach a fabric's lossless queue, and the dialer's value serves both directions. The
+	// default is the value of SLUICE_RDMA_TOS, and without that the host's own.
+	TrafficClass int
+
+	// Devices names the RDMA devices to use, or if the first name has a leading ^, those to
+	// leave alone. The default is the list in SLUICE_RDMA_DEVICES, and without that all.
+	Devices []string
+
+	// AckTimeout is how long an RDMA device waits for an acknowledgement before it sends a
+	// packet again, from 1 ms to a minute. Eight such waits in a row end the path. The
+	// default is the value of SLUICE_RDMA_ACK_TIMEOUT, such as "67ms", and without that one
+	// that suits the device.
+	AckTimeout time.Duration
+
+	carrier
 }
+
+// carrier lets tests replace the providers and the pool, through backend.Inject.
+type carrier = backend.Carrier
 
 // settings is a Config that has been checked, for one network.
 type settings struct {
 	allowed transports
 	// demanded is the transport that the network names, if it names one.
 	demanded Transport
+	// upgrades says that the network is "sluice".
+	upgrades bool
 	// limitedBy is the setting that allowed comes from.
 	limitedBy string
 	rdmaNets  []netip.Prefix
+	autoNets  bool
 	log       *slog.Logger
-	// ipNetwork is "ip", "ip4" or "ip6", and tcpNetwork its counterpart.
-	ipNetwork, tcpNetwork string
-	stream                stream.Config
-	queues                rcqp.Config
+	// tcpNetwork is the network of package net that has the same family.
+	family     setup.Family
+	tcpNetwork string
+	engine     engine.Config
+	backend    backend.Set
+	fabric     verbs.Options
 }
 
 var silent = slog.New(slog.DiscardHandler)
 
-func (c *Config) settings(ctx context.Context, network string) (*settings, error) {
-	s := &settings{
-		ipNetwork: "ip", tcpNetwork: "tcp", log: cmp.Or(c.Logger, silent),
-		stream: stream.Config{
-			Window:       cmp.Or(c.WindowSize, 4<<20),
-			Liveness:     cmp.Or(c.LivenessTimeout, stream.DefaultLiveness),
-			CloseTimeout: cmp.Or(c.CloseTimeout, 10*time.Second),
-		},
-		queues: rcqp.Config{
-			RecvDepth: cmp.Or(c.RecvDepth, rcqp.DefaultDepth),
-			SendDepth: cmp.Or(c.SendDepth, rcqp.DefaultDepth),
-			Pool:      backend.Pool(ctx),
-		},
+// passesThrough reports whether a network is left to package net.
+func (c *Config) passesThrough(network string) bool {
+	switch network {
+	case "unix", "unixgram", "unixpacket":
+		return true
+	case "tcp", "tcp4", "tcp6":
+		return len(c.Transports) == 0 && envSaysOff()
 	}
-	err := c.checkChoices()
+	return false
+}
+
+func (c *Config) settings(network string, keepAlive time.Duration, keepAliveConfig net.KeepAliveConfig) (*settings, error) {
+	set := backend.Of(&c.carrier)
+	s := &settings{backend: set, family: setup.AnyFamily, tcpNetwork: "tcp", log: cmp.Or(c.Logger, silent)}
+	var err, fabricErr error
+	s.fabric, fabricErr = backend.FabricOptions(c.TrafficClass, c.Devices, c.AckTimeout)
+	s.engine, err = engine.Settings{
+		LivenessTimeout: cmp.Or(c.LivenessTimeout, livenessFor(keepAlive, keepAliveConfig)), CloseTimeout: c.CloseTimeout,
+		WindowSize: c.WindowSize, RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, Poll: c.Poll,
+	}.Config(set.MemoryPool())
+	err = cmp.Or(c.checkChoices(), err, fabricErr)
 	switch network {
 	case "rdma":
 		s.allowed, s.demanded = only(RDMA), RDMA
 	case "shm":
 		s.allowed, s.demanded = only(SHM), SHM
 	case "tcp", "tcp4", "tcp6":
-		s.ipNetwork, s.tcpNetwork = "ip"+network[3:], network
+		s.family, s.tcpNetwork = setup.Family("ip"+network[3:]), network
+		err = cmp.Or(err, s.readChoices(c))
+	case "sluice":
+		s.upgrades = true
 		err = cmp.Or(err, s.readChoices(c))
 	default:
-		return nil, fmt.Errorf("%w; use tcp, tcp4, tcp6, rdma or shm", net.UnknownNetworkError(network))
+		return nil, fmt.Errorf("%w; use tcp, tcp4, tcp6, sluice, rdma, shm or unix", net.UnknownNetworkError(network))
 	}
-	return s, cmp.Or(err,
-		inRange("WindowSize", s.stream.Window, cm.MinWindow, cm.MaxWindow),
-		inRange("RecvDepth", s.queues.RecvDepth, rcqp.MinRecvDepth, rcqp.MaxDepth),
-		inRange("SendDepth", s.queues.SendDepth, rcqp.MinSendDepth, rcqp.MaxDepth),
-		c.checkTimeouts(),
-	)
+	return s, err
 }
 
 func (c *Config) checkChoices() error {
@@ -131,35 +170,19 @@ func (s *settings) readChoices(c *Config) error {
 		s.allowed, transportsErr = envTransportSet()
 	}
 	s.allowed = cmp.Or(s.allowed, anyTransport)
-	if s.rdmaNets = c.RDMANets; len(s.rdmaNets) == 0 {
-		s.rdmaNets, netsErr = envNets()
+	s.rdmaNets, s.autoNets = c.RDMANets, c.AutoRDMANets
+	if len(s.rdmaNets) == 0 && !s.autoNets {
+		s.rdmaNets, s.autoNets, netsErr = envNets()
 	}
 	return cmp.Or(transportsErr, netsErr)
 }
 
-func (c *Config) checkTimeouts() error {
-	if t := c.LivenessTimeout; t > 0 && t < stream.MinLiveness {
-		return fmt.Errorf("invalid LivenessTimeout %v: use at least %v, or a negative value to turn it off", t, stream.MinLiveness)
+// setupConfig returns the settings for connections on t, which is RDMA or SHM.
+func (s *settings) setupConfig(t Transport) setup.Config {
+	cfg := s.engine.Setup(nil).On(s.backend, t == RDMA, s.fabric)
+	cfg.NoIWARP = s.allowed.has(TCP) && !s.upgrades
+	if t == SHM && (s.allowed.has(TCP) || s.upgrades) {
+		cfg.Open = s.backend.OpenSHMForTies
 	}
-	if c.CloseTimeout < 0 {
-		return fmt.Errorf("invalid CloseTimeout %v: use a positive value, or zero for the default", c.CloseTimeout)
-	}
-	return nil
-}
-
-func inRange(name string, value, least, most int) error {
-	if value < least || value > most {
-		return fmt.Errorf("invalid %s %d: use %d to %d, or zero for the default", name, value, least, most)
-	}
-	return nil
-}
-
-// cmConfig returns the settings for connections on t, which is RDMA or SHM.
-func (s *settings) cmConfig(ctx context.Context, t Transport) (cm.Config, error) {
-	open := backend.SHM
-	if t == RDMA {
-		open = backend.RDMA
-	}
-	provider, err := open(ctx)
-	return cm.Config{Provider: provider, Queues: s.queues, Window: stream.FirstWindow(s.stream.Window), NoIWARP: s.allowed.has(TCP)}, err
+	return cfg
 }

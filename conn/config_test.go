@@ -18,6 +18,7 @@ func TestInvalidSettingsAreErrors(t *testing.T) {
 			{SendDepth: -1}, {SendDepth: 65},
 			{WindowSize: -1}, {WindowSize: 1023},
 			{CloseTimeout: -time.Second}, {LivenessTimeout: time.Millisecond},
+			{TrafficClass: -1}, {TrafficClass: 256}, {Devices: []string{"a", "^b"}}, {Devices: []string{""}}, {AckTimeout: 14},
 			{Transports: []conn.Transport{200}},
 		} {
 			bad := s

@@ -5,14 +5,15 @@ import (
 	"net"
 	"runtime"
 	"slices"
-	"sync/atomic"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/setup"
 )
 
-type handle = stream.Handle
+type handle = engine.Handle //nolint:unused // package engine reaches it through an interface
 
 // A Conn is a connection on any transport. It implements [net.Conn], and is safe
 // for concurrent use: concurrent Writes do not interleave.
@@ -20,13 +21,14 @@ type handle = stream.Handle
 // io.EOF is bare and means that the peer ended its stream in order. Every other
 // error is a [*net.OpError]. A lost peer matches syscall.ECONNRESET.
 type Conn struct {
-	// A Conn has a stream or else a socket.
-	handle
-	tcp *net.TCPConn
+	// Exactly one of handle and tcp is set.
+	handle //nolint:unused // package engine reaches it through an interface
+	tcp    *net.TCPConn
 
 	network       string
 	transport     Transport
 	local, remote net.Addr
+	peerUID       int
 	fallbacks     []Fallback
 	meter         *meter
 	cleanup       runtime.Cleanup
@@ -37,20 +39,31 @@ func newTCPConn(network string, tcp *net.TCPConn) *Conn {
 	return c.metered(nil)
 }
 
-func newStreamConn(network string, t Transport, link *cm.Link, s *settings) *Conn {
-	ep := link.QP.Endpoint()
-	local, remote := net.TCPAddrFromAddrPort(ep.LocalAddr()), net.TCPAddrFromAddrPort(ep.RemoteAddr())
-	cfg, log := s.stream, s.log
+// newStreamConn starts a connection on a fast path. If it is tied, it has TCP's addresses.
+func newStreamConn(network string, t Transport, path *setup.Path, s *settings, tie engine.Tie) *Conn {
+	ep := path.Link.Endpoint()
+	local, remote := net.Addr(net.TCPAddrFromAddrPort(ep.LocalAddr())), net.Addr(net.TCPAddrFromAddrPort(ep.RemoteAddr()))
+	if tie.Conn != nil {
+		local, remote = tie.Conn.LocalAddr(), tie.Conn.RemoteAddr()
+	}
+	cfg, log := s.engine, s.log
 	cfg.Lost = func(err error) {
 		record(func() { ledger.closed[t].Lost++ })
 		log.Warn("sluice: connection lost", "local", local, "remote", remote, "transport", t.String(), "error", err)
 	}
-	st := stream.New(link, cfg)
-	c := &Conn{handle: stream.NewHandle(st), network: network, transport: t, local: local, remote: remote}
-	return c.metered(st)
+	cfg.Tie = tie
+	if tie.Switched != nil {
+		cfg.Tie.Switched = func(s engine.Switch) {
+			defer reportSwitch(log, local, remote, switchOf(s))
+			tie.Switched(s)
+		}
+	}
+	c := &Conn{network: network, transport: t, local: local, remote: remote, peerUID: peerUID(ep)}
+	engine.Attach(c, engine.New(path, cfg))
+	return c.metered(engine.Of(c))
 }
 
-func (c *Conn) metered(s *stream.Stream) *Conn {
+func (c *Conn) metered(s meteredStream) *Conn {
 	c.meter = newMeter(c.transport, s)
 	c.cleanup = runtime.AddCleanup(c, (*meter).abandoned, c.meter)
 	return c
@@ -62,16 +75,17 @@ func counted[N int | int64](counter *atomic.Uint64, n N, err error) (N, error) {
 	return n, err
 }
 
-// wrap gives an error of the stream the shape that package net's have. Calling
-// it after the stream's method also keeps c, and so the stream, from its cleanup.
+// wrap gives an error of the stream the shape that package net's have. It also
+// keeps c alive, so that its cleanup cannot close the stream during the call.
 func (c *Conn) wrap(op string, err error) error {
-	if runtime.KeepAlive(c); err == nil || err == io.EOF {
+	runtime.KeepAlive(c)
+	if err == nil || err == io.EOF {
 		return err
 	}
 	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
 }
 
-// Transport returns what carries the connection. It never changes.
+// Transport returns what the connection began on. It never changes; [Conn.Info] has the path in use.
 func (c *Conn) Transport() Transport { return c.transport }
 
 // Fallbacks says why each better transport that could have reached the peer was
@@ -91,7 +105,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		n, err := c.tcp.Read(p)
 		return counted(&c.meter.in, n, err)
 	}
-	n, err := stream.Of(c).Read(p)
+	n, err := engine.Of(c).Read(p)
 	return n, c.wrap("read", err)
 }
 
@@ -102,7 +116,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 		n, err := c.tcp.Write(p)
 		return counted(&c.meter.out, n, err)
 	}
-	n, err := stream.Of(c).Write(p)
+	n, err := engine.Of(c).Write(p)
 	return n, c.wrap("write", err)
 }
 
@@ -115,7 +129,7 @@ func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
 		n, err := consumed.WriteTo(c.tcp)
 		return counted(&c.meter.out, n, err)
 	}
-	n, err := stream.Of(c).WriteBuffers(bufs)
+	n, err := engine.Of(c).WriteBuffers(bufs)
 	return n, c.wrap("writev", err)
 }
 
@@ -125,7 +139,7 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if c.tcp != nil {
 		return c.readFromTCP(r)
 	}
-	n, readErr, writeErr := stream.Of(c).CopyFrom(r)
+	n, readErr, writeErr := engine.Of(c).CopyFrom(r)
 	if writeErr != nil {
 		return n, c.wrap("readfrom", writeErr)
 	}
@@ -141,7 +155,8 @@ func (c *Conn) readFromTCP(r io.Reader) (n int64, err error) {
 	}
 	if src, ok := inner.(*Conn); ok && src.tcp != nil {
 		defer func() { src.meter.in.Add(uint64(n)) }()
-		if r = src.tcp; isLimited {
+		r = src.tcp
+		if isLimited {
 			unwrapped := &io.LimitedReader{R: r, N: limited.N}
 			defer func() { limited.N = unwrapped.N }()
 			r = unwrapped
@@ -164,33 +179,33 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	if c.tcp != nil {
 		return c.writeToTCP(w)
 	}
-	n, readErr, writeErr := stream.Of(c).CopyTo(w)
+	n, readErr, writeErr := engine.Of(c).CopyTo(w)
 	if writeErr != nil {
 		return n, c.wrap("writeto", writeErr)
 	}
 	return n, c.wrap("writeto", readErr)
 }
 
-// Close ends the connection and every blocked call. Except on TCP, it waits until
-// the peer's library has all the bytes that were written, whether or not the
-// peer's application reads them, so the process may exit right after. It fails if
-// that takes longer than [Config.CloseTimeout]. As on TCP, it does not report that
-// the connection was lost.
+// Close ends the connection and every blocked call. It waits only until the bytes that were
+// written have left this process, for which it does not need the peer's, so the process may
+// exit right after. It fails if that takes longer than [Config.CloseTimeout]. As on TCP, it
+// does not report that the connection was lost.
 func (c *Conn) Close() error {
 	c.cleanup.Stop()
 	defer c.meter.retire()
 	if c.tcp != nil {
 		return c.tcp.Close()
 	}
-	return c.wrap("close", stream.Of(c).Close())
+	return c.wrap("close", engine.Of(c).Close())
 }
 
 // CloseWrite ends the outgoing stream. The peer reads what was written, and then io.EOF.
+// It waits as Close does.
 func (c *Conn) CloseWrite() error {
 	if c.tcp != nil {
 		return c.tcp.CloseWrite()
 	}
-	return c.wrap("close", stream.Of(c).CloseWrite())
+	return c.wrap("close", engine.Of(c).CloseWrite())
 }
 
 // CloseRead ends the incoming stream, so that Read returns io.EOF.
@@ -198,7 +213,7 @@ func (c *Conn) CloseRead() error {
 	if c.tcp != nil {
 		return c.tcp.CloseRead()
 	}
-	return c.wrap("close", stream.Of(c).CloseRead())
+	return c.wrap("close", engine.Of(c).CloseRead())
 }
 
 // SetDeadline implements [net.Conn].
@@ -206,7 +221,7 @@ func (c *Conn) SetDeadline(t time.Time) error {
 	if c.tcp != nil {
 		return c.tcp.SetDeadline(t)
 	}
-	return c.wrap("set", stream.Of(c).SetDeadline(t))
+	return c.wrap("set", engine.Of(c).SetDeadline(t))
 }
 
 // SetReadDeadline implements [net.Conn].
@@ -214,7 +229,7 @@ func (c *Conn) SetReadDeadline(t time.Time) error {
 	if c.tcp != nil {
 		return c.tcp.SetReadDeadline(t)
 	}
-	return c.wrap("set", stream.Of(c).SetReadDeadline(t))
+	return c.wrap("set", engine.Of(c).SetReadDeadline(t))
 }
 
 // SetWriteDeadline implements [net.Conn].
@@ -222,5 +237,5 @@ func (c *Conn) SetWriteDeadline(t time.Time) error {
 	if c.tcp != nil {
 		return c.tcp.SetWriteDeadline(t)
 	}
-	return c.wrap("set", stream.Of(c).SetWriteDeadline(t))
+	return c.wrap("set", engine.Of(c).SetWriteDeadline(t))
 }

@@ -145,7 +145,8 @@ func fillUntilTimeout(t *testing.T, c duplex, op string, write func([]byte) (int
 		noError(t, c.SetWriteDeadline(time.Now().Add(2*moment)))
 		n, err := write(scratch)
 		clear(scratch) // the slice is the caller's again, even after a timeout
-		if sent = append(sent, chunk[:n]...); err != nil {
+		sent = append(sent, chunk[:n]...)
+		if err != nil {
 			wantTimeout(t, err, op)
 			if len(sent) > 0 {
 				return sent, chunk[n:]
@@ -185,7 +186,8 @@ func TestStreamSurvivesAStormOfDeadlines(t *testing.T) {
 			if err != nil && (!errors.Is(err, os.ErrDeadlineExceeded) || time.Now().After(limit)) {
 				return err
 			}
-			if p = p[n:]; err != nil {
+			p = p[n:]
+			if err != nil {
 				time.Sleep(50 * time.Microsecond) // leave a processor to the setters
 			}
 		}

@@ -148,3 +148,72 @@ func ExampleConn_WriteBuffers() {
 	}
 	// Output: length 5: hello
 }
+
+// Where both ends use this package, the network "sluice" finds shared memory or RDMA with no
+// setting. The address may be that of a NAT, a Kubernetes Service or a TCP proxy.
+func Example_sluice() {
+	l, err := conn.Listen("sluice", "127.0.0.1:0")
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer l.Close()
+	go greetOne(l)
+
+	c, err := conn.Dial("sluice", l.Addr().String())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer c.Close()
+	if _, err := io.Copy(os.Stdout, c); err != nil {
+		log.Fatal(err)
+	}
+	// Output: hello
+}
+
+// A new process takes over the port of the one that it replaces, and no dial is refused.
+func ExampleListenConfig_Adopt() {
+	old, err := conn.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		log.Fatal(err)
+	}
+	// The old process passes this on, as in exec.Cmd.ExtraFiles. Socket activation gives the same.
+	file, err := old.(*conn.Listener).File()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer file.Close()
+
+	inherited, err := net.FileListener(file)
+	if err != nil {
+		log.Fatal(err)
+	}
+	l, err := new(conn.ListenConfig).Adopt(context.Background(), "tcp", inherited)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer l.Close()
+	go greetOne(l)
+
+	// The new listener serves TCP already, and gets the fast transports once the old one has closed.
+	if err := old.Close(); err != nil {
+		log.Fatal(err)
+	}
+	c, err := conn.Dial("tcp", l.Addr().String())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer c.Close()
+	if _, err := io.Copy(os.Stdout, c); err != nil {
+		log.Fatal(err)
+	}
+	// Output: hello
+}
+
+func greetOne(l net.Listener) {
+	c, err := l.Accept()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer c.Close()
+	fmt.Fprintln(c, "hello")
+}

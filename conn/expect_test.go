@@ -2,12 +2,14 @@ package conn_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -28,11 +30,16 @@ func noError(t *testing.T, err error) {
 	}
 }
 
-// noise returns bytes in which any loss, repetition or reordering shows.
+// noise returns bytes in which any loss, repetition or reordering shows. Under the race
+// detector, making them would take longer than sending them.
+//
+//go:norace
 func noise(seed, n int) []byte {
-	p := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(p)
-	return p
+	p, source := make([]byte, n+7), rand.NewPCG(uint64(seed), 0)
+	for i := 0; i < n; i += 8 {
+		binary.LittleEndian.PutUint64(p[i:], source.Uint64())
+	}
+	return p[:n:n]
 }
 
 // A task is the outcome of a function that runs on another goroutine.
@@ -141,6 +148,19 @@ func wantWorking(t *testing.T, a, b net.Conn) {
 	noError(t, get(b, []byte("ping")))
 	noError(t, put(b, []byte("pong")))
 	noError(t, get(a, []byte("pong")))
+}
+
+// wantError checks that err matches cause and mentions every phrase.
+func wantError(t *testing.T, err, cause error, phrases ...string) {
+	t.Helper()
+	if !errors.Is(err, cause) {
+		t.Fatalf("got %v, want %v", err, cause)
+	}
+	for _, phrase := range phrases {
+		if !strings.Contains(err.Error(), phrase) {
+			t.Errorf("%q does not mention %q", err, phrase)
+		}
+	}
 }
 
 func wantOpError(t *testing.T, err error, op string, causes ...error) {

@@ -1,11 +1,12 @@
 package conn
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"syscall"
 
-	"github.com/sluice-rdma/sluice/internal/cm"
+	"github.com/sluice-rdma/sluice/internal/setup"
 )
 
 // A Fallback says why a better transport was not used.
@@ -25,7 +26,8 @@ func (f Fallback) String() string {
 type Reason string
 
 const (
-	// Disabled means that Config.Transports or SLUICE_TRANSPORTS leaves the transport out.
+	// Disabled means that Config.Transports or SLUICE_TRANSPORTS leaves the transport out,
+	// or that a listener has left it to others after [Listener.File].
 	Disabled Reason = "disabled"
 	// Unlisted means that the address is not in Config.RDMANets or SLUICE_RDMA_NETS.
 	Unlisted Reason = "unlisted"
@@ -34,12 +36,16 @@ const (
 	Unavailable Reason = "unavailable"
 	// NoMemory means that this process has no registered memory left.
 	NoMemory Reason = "no-memory"
-	// OtherUser means that shared memory cannot join the two processes' users.
+	// OtherUser means that the listener on shared memory belongs to another user, and either
+	// cannot tie or is not the user who made the TCP socket.
 	OtherUser Reason = "other-user"
 	// Refused means that the peer does not listen on the transport, or had no room.
 	Refused Reason = "refused"
 	// Silent means that the peer did not answer in time, now or a moment ago.
 	Silent Reason = "silent"
+	// Unproven means that the listener on the transport did not show itself to be the server
+	// that TCP reaches, now or a moment ago.
+	Unproven Reason = "unproven"
 	// PeerChoice means that the listener offered the transport, and the client dialled TCP.
 	PeerChoice Reason = "peer-choice"
 )
@@ -51,13 +57,17 @@ func (s *settings) disabled(t Transport) Fallback {
 // fallbackFor explains the failure of a dial or a listen on t.
 func fallbackFor(t Transport, err error) Fallback {
 	f := Fallback{t, Unavailable, err.Error()}
+	_, untied := errors.AsType[untiedError](err)
 	switch {
+	case untied:
+		f.Reason = Unproven
 	case errors.Is(err, syscall.ECONNREFUSED):
 		f.Reason = Refused
-		if !errors.Is(err, cm.ErrRefusedBySluice) {
+		if !errors.Is(err, setup.ErrRefusedBySluice) {
 			f.Detail += fmt.Sprintf("; have the server use conn.Listen, with %v allowed", t)
 		}
-	case errors.Is(err, syscall.ETIMEDOUT):
+	case errors.Is(err, setup.ErrSlowHost):
+	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, context.DeadlineExceeded):
 		f.Reason = Silent
 	case errors.Is(err, syscall.ENOMEM), t == RDMA && errors.Is(err, syscall.EPERM):
 		f.Reason = NoMemory

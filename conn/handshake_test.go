@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -74,7 +73,8 @@ func TestUnansweredDialIsCancellable(t *testing.T) {
 func TestUnansweredDialTimesOut(t *testing.T) {
 	onDefaultFabric(t, func(t *testing.T, s stack) {
 		_, address := listenMute(t, s)
-		d, start := conn.Dialer{Timeout: 10 * moment}, time.Now()
+		d, start := s.dialer(), time.Now()
+		d.Timeout = 10 * moment
 		err := spawn(func() error { _, err := d.DialContext(s.ctx, s.network, address); return err }).wait(t)
 		if !asOpError(t, err, "dial", context.DeadlineExceeded).Timeout() || time.Since(start) < d.Timeout {
 			t.Errorf("got %v after %v, want a timeout after %v", err, time.Since(start), d.Timeout)

@@ -2,292 +2,286 @@ package conn
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/fifo"
-	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/tie"
 )
 
 // A Listener holds one port on several transports. It implements [net.Listener],
-// and is safe for concurrent use.
+// and is safe for concurrent use. One that becomes unreachable is closed.
 type Listener struct {
+	// The listener's goroutines refer to l, and not to this.
+	l       *listener
+	cleanup runtime.Cleanup
+}
+
+type listener struct {
+	// The 64-bit counters come first for alignment.
+	accepted [RDMA + 1]atomic.Uint64
+	refused  atomic.Uint64
+
 	*settings
 	network string
 	addr    net.Addr
 	tcp     *net.TCPListener
-	others  []*cm.Listener
-	// working counts the others that have not failed.
-	working    atomic.Int32
-	transports []Transport
-	fallbacks  []Fallback
-	accepted   [RDMA + 1]atomic.Uint64
-	refused    atomic.Uint64
-	running    sync.WaitGroup
+	// shared says that other processes may serve the TCP port too, and reusesPort that they
+	// would do so with sockets of their own.
+	shared, reusesPort atomic.Bool
+	running            sync.WaitGroup
+	// life ends the handshakes that are under way.
+	life context.Context
+	end  context.CancelFunc
+	// rebinding is held while keepers are closed or replaced. open ends at Close, so that
+	// this does not wait for a bind.
+	rebinding   sync.Mutex
+	open        context.Context
+	stopBinding context.CancelFunc
 
-	// mu guards the fields below, and changed tells of any change to them.
-	mu      sync.Mutex
-	changed sync.Cond
-	ready   fifo.Queue[accepted]
-	// room is what is left of the backlog, after handshakes and waiting connections.
-	room, backlog int
-	// tcpQueued says that ready has a TCP connection. The others stay in the
-	// kernel's backlog meanwhile.
-	tcpQueued bool
-	// err is returned by every Accept once ready is empty.
-	err      error
-	closed   bool
-	deadline time.Time
-	timer    *time.Timer
+	backlog backlog
+	// The backlog's lock guards the fields below.
+	announced map[uint16][]*announcement // by the dialer's port
+	sessions  map[tie.ID]*session
+	joining   int
+	searches  []chan<- bool
+	// failing says that the backlog may hold an error of the TCP listener.
+	failing bool
+	use     listenerUse
+	// fast needs the lock once Listen has returned.
+	fast []fastTransport
 }
 
-type accepted struct {
-	c   *Conn
-	err error // from the TCP listener
-}
-
-func newListener(network string, s *settings, backlog int) *Listener {
-	l := &Listener{settings: s, network: network, room: backlog, backlog: backlog}
-	l.changed.L = &l.mu
+func newListener(network string, s *settings, size int) *listener {
+	l := &listener{settings: s, network: network, announced: map[uint16][]*announcement{}, sessions: map[tie.ID]*session{}}
+	l.life, l.end = context.WithCancel(context.Background())
+	l.open, l.stopBinding = context.WithCancel(l.life)
+	l.backlog.room, l.backlog.size, l.backlog.changed.L = size, size, &l.backlog.mu
 	return l
 }
 
-// plain reports whether there is nothing to join.
-func (l *Listener) plain() bool { return len(l.others) == 0 }
-
-func (l *Listener) start(ctx context.Context) {
-	for _, f := range l.fallbacks {
-		l.log.InfoContext(ctx, "sluice: not listening on a transport", "local", l.addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
-	}
-	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprintf("%v", l.transports))
-	if l.tcp != nil && !l.plain() {
-		l.running.Go(l.queueTCP)
-	}
+// A fastTransport is RDMA or SHM on a listener. Without a keeper, off says why.
+type fastTransport struct {
+	transport Transport
+	keeper    *setup.Keeper
+	off       Fallback
+	// released says that the keeper is closed for a standby.
+	released bool
 }
 
-func (l *Listener) acceptTCP() accepted {
-	tcp, err := l.tcp.AcceptTCP()
+// fallback says why the listener is not on the transport now, if it is not.
+func (f fastTransport) fallback() (_ Fallback, missing bool) {
+	if f.keeper == nil {
+		return f.off, true
+	}
+	if f.released {
+		return Fallback{f.transport, Disabled, "File was called before Accept, so the listener leaves it to other processes until its first Accept"}, true
+	}
+	if err := f.keeper.Err(); err != nil {
+		return fallbackFor(f.transport, err), true
+	}
+	return Fallback{}, false
+}
+
+// plain reports whether the listener has only a TCP socket, and can never gain more.
+func (l *listener) plain() bool {
+	return !l.upgrades && !slices.ContainsFunc(l.fastTransports(), func(f fastTransport) bool { return f.keeper != nil })
+}
+
+func (l *listener) logMissing(ctx context.Context, level slog.Level, addr net.Addr, f Fallback) {
+	l.log.Log(ctx, level, "sluice: not listening on a transport", "local", addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
+}
+
+func (l *listener) logChange(t Transport, addr netip.AddrPort, err error) {
+	local := net.TCPAddrFromAddrPort(addr)
 	if err != nil {
-		return accepted{err: err}
+		l.logMissing(context.Background(), slog.LevelWarn, local, fallbackFor(t, err))
+		return
 	}
-	c := newTCPConn(l.network, tcp)
-	if remote, ok := c.remote.(*net.TCPAddr); ok {
-		c.fallbacks = l.whyTCP(addrPortOf(remote).Addr())
-	}
-	return accepted{c: c}
+	l.log.Info("sluice: now listening on a transport", "local", local, "transport", t.String())
 }
 
-// whyTCP is about the transport that would have suited the client best.
-func (l *Listener) whyTCP(client netip.Addr) []Fallback {
-	best := RDMA
-	if hostaddr.IsLocal(client) {
-		best = SHM
+func (l *listener) start(ctx context.Context) *Listener {
+	public := &Listener{l: l}
+	public.cleanup = runtime.AddCleanup(public, func(l *listener) { go l.close() }, l)
+	stats := public.Stats()
+	for _, f := range stats.Fallbacks {
+		l.logMissing(ctx, slog.LevelInfo, l.addr, f)
 	}
-	if i := slices.IndexFunc(l.fallbacks, func(f Fallback) bool { return f.Transport == best }); i >= 0 {
-		return l.fallbacks[i : i+1]
+	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprintf("%v", stats.Transports))
+	if l.tcp != nil && !l.plain() {
+		l.running.Go(l.acceptSockets)
 	}
-	return []Fallback{{best, PeerChoice, "the client dialled TCP; have it use conn.Dial, whose Fallbacks then say more"}}
-}
-
-func (l *Listener) queueTCP() {
-	for open := true; open; {
-		a := l.acceptTCP()
-		l.mu.Lock()
-		l.ready.Push(a)
-		l.tcpQueued = true
-		l.changed.Broadcast()
-		for l.tcpQueued && !l.closed {
-			l.changed.Wait()
-		}
-		open = !l.closed
-		l.mu.Unlock()
-	}
+	return public
 }
 
 // ListenerStats describes a listener at one moment.
 type ListenerStats struct {
-	// Transports are those that it listens on, and Fallbacks says why not on others.
+	// Transports are those that it listens on now, and Fallbacks says why not on others.
 	Transports []Transport
 	Fallbacks  []Fallback
 	// Accepted counts the connections that Accept has returned.
 	Accepted map[Transport]uint64
-	// Waiting is the number of connections on RDMA and shared memory in the backlog,
-	// and Refused counts the requests there that came to nothing.
+	// Waiting is how much of [ListenConfig.Backlog] is in use, and Refused counts the
+	// handshakes that came to nothing.
 	Waiting int
 	Refused uint64
 }
 
 // Stats returns the listener's transports and counters.
-func (l *Listener) Stats() ListenerStats {
-	s := ListenerStats{
-		Transports: slices.Clone(l.transports), Fallbacks: slices.Clone(l.fallbacks),
-		Accepted: map[Transport]uint64{}, Refused: l.refused.Load(),
+func (ln *Listener) Stats() ListenerStats {
+	l := ln.l
+	s := ListenerStats{Accepted: map[Transport]uint64{}, Refused: l.refused.Load()}
+	for _, fast := range l.fastTransports() {
+		if f, missing := fast.fallback(); missing {
+			s.Fallbacks = append(s.Fallbacks, f)
+		} else {
+			s.Transports = append(s.Transports, fast.transport)
+		}
 	}
-	for _, t := range l.transports {
-		s.Accepted[t] = l.accepted[t].Load()
+	if l.tcp != nil && l.allowed.has(TCP) {
+		s.Transports = append(s.Transports, TCP)
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if !l.closed {
-		s.Waiting = l.backlog - l.room
+	for t := TCP; t <= RDMA; t++ {
+		if n := l.accepted[t].Load(); n > 0 || slices.Contains(s.Transports, t) {
+			s.Accepted[t] = n
+		}
+	}
+	b := &l.backlog
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.state == listening {
+		s.Waiting = b.size - b.room
 	}
 	return s
 }
 
 // Addr returns a [*net.TCPAddr], which the caller must not change.
-func (l *Listener) Addr() net.Addr { return l.addr }
+func (ln *Listener) Addr() net.Addr { return ln.l.addr }
 
-func (l *Listener) opError(op string, err error) error {
+func (l *listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: l.network, Addr: l.addr, Err: err}
 }
 
-// Accept returns the next connection, a [*Conn]. The failure of a single
-// connection is counted and logged, and never returned.
-func (l *Listener) Accept() (net.Conn, error) {
-	var a accepted
+// Accept returns the next connection, a [*Conn], in the order of the dials. One whose
+// handshake takes over half a second is passed by later ones. The failure of a single
+// connection is counted and logged, and never returned. Nor is the loss of a device: Accept
+// waits on while the listener binds again.
+func (ln *Listener) Accept() (net.Conn, error) {
+	defer runtime.KeepAlive(ln)
+	l := ln.l
+	c, err := l.next()
+	if err != nil {
+		return nil, err
+	}
+	l.accepted[c.transport].Inc()
+	l.log.Debug("sluice: accepted", "local", c.local, "remote", c.remote, "transport", c.transport.String())
+	return c, nil
+}
+
+func (l *listener) next() (*Conn, error) {
 	if l.plain() {
-		a = l.acceptTCP()
-	} else {
-		a = l.next()
-	}
-	if a.err != nil {
-		return nil, a.err
-	}
-	l.accepted[a.c.transport].Add(1)
-	l.log.Debug("sluice: accepted", "local", a.c.local, "remote", a.c.remote, "transport", a.c.transport.String())
-	return a.c, nil
-}
-
-func (l *Listener) next() accepted {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for ; ; l.changed.Wait() {
-		switch {
-		case l.closed:
-			return accepted{err: l.opError("accept", net.ErrClosed)}
-		case !l.deadline.IsZero() && time.Until(l.deadline) <= 0:
-			return accepted{err: l.opError("accept", os.ErrDeadlineExceeded)}
-		case l.ready.Len() > 0:
-			a := l.ready.Pop()
-			if a.c != nil && a.c.tcp == nil {
-				l.room++
-			} else {
-				l.tcpQueued = false
-				l.changed.Broadcast()
-			}
-			return a
-		case l.err != nil:
-			return accepted{err: l.opError("accept", l.err)}
+		tcp, err := l.tcp.AcceptTCP()
+		if err != nil {
+			return nil, err
 		}
+		return l.plainConn(tcp), nil
 	}
-}
-
-// update changes the guarded fields.
-func (l *Listener) update(f func()) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	f()
-	l.changed.Broadcast()
+	l.noteAccept()
+	p, err := l.backlog.next()
+	if err != nil {
+		return nil, l.opError("accept", err)
+	}
+	return p.c, p.err
 }
 
 // SetDeadline is as in [net.TCPListener].
-func (l *Listener) SetDeadline(t time.Time) (err error) {
+func (ln *Listener) SetDeadline(t time.Time) (err error) {
+	defer runtime.KeepAlive(ln)
+	l := ln.l
 	if l.plain() {
 		return l.tcp.SetDeadline(t)
 	}
-	l.update(func() {
-		if l.timer != nil {
-			l.timer.Stop()
-		}
-		if l.deadline = t; l.closed {
+	l.backlog.update(func() {
+		l.backlog.deadline = t
+		if l.backlog.state != listening {
 			err = l.opError("set", net.ErrClosed)
-		} else if !t.IsZero() {
-			l.timer = time.AfterFunc(time.Until(t), func() { l.update(func() {}) })
 		}
 	})
 	return err
 }
 
-// Close resets the connections that have not been accepted, as TCP does.
-func (l *Listener) Close() error {
-	var again bool
-	l.update(func() {
-		if again, l.closed = l.closed, true; l.timer != nil {
-			l.timer.Stop()
+// File returns a copy of the TCP socket, as in [net.TCPListener], for a new process to pass
+// to [ListenConfig.Adopt].
+//
+// If Accept has never been called, the listener leaves all later dials, on every transport, to
+// the processes that get the file, until its own first Accept.
+func (ln *Listener) File() (*os.File, error) {
+	defer runtime.KeepAlive(ln)
+	l := ln.l
+	if l.tcp == nil {
+		return nil, l.opError("file", fmt.Errorf("%w: the listener has no TCP socket; listen on the network \"tcp\" or \"sluice\"", errors.ErrUnsupported))
+	}
+	l.shared.Store(true)
+	l.reusesPort.Store(false)
+	f, err := l.tcp.File()
+	if err == nil {
+		l.standBy()
+	}
+	return f, err
+}
+
+// Close frees the port, and resets the connections that have not been accepted, as TCP does.
+//
+// After [ListenConfig.Adopt] or [Listener.File], or with SO_REUSEPORT, another process may
+// go on serving the port, and cannot get the connections that wait here. So Accept still
+// returns those, for two seconds at most: call it until it fails.
+func (ln *Listener) Close() error {
+	ln.cleanup.Stop()
+	return ln.l.close()
+}
+
+func (l *listener) close() error {
+	b := &l.backlog
+	again, next := false, closed
+	if l.shared.Load() {
+		next = draining
+	}
+	b.update(func() {
+		again = b.state != listening
+		if !again {
+			b.state = next
+			b.arriving++ // for what is being accepted just now
 		}
 	})
 	if again {
 		return l.opError("close", net.ErrClosed)
 	}
 	if l.tcp != nil {
-		_ = l.tcp.Close()
+		l.closeSocket()
 	}
-	for _, other := range l.others {
-		other.Close()
+	l.closeFast()
+	b.update(func() { b.arriving-- })
+	if next == draining {
+		time.AfterFunc(holdLimit, l.finish)
+	} else {
+		l.finish()
 	}
-	l.running.Wait()
-
-	// Nothing adds to ready any more, and Accept does not look at it.
-	var resets sync.WaitGroup
-	for l.ready.Len() > 0 {
-		if c := l.ready.Pop().c; c != nil {
-			_ = c.SetLinger(0)
-			resets.Go(func() { _ = c.Close() })
-		}
-	}
-	resets.Wait()
 	return nil
 }
 
-// An acceptor takes the connections of one transport.
-type acceptor struct {
-	l         *Listener
-	transport Transport
-}
-
-func (a *acceptor) Admit() bool {
-	a.l.mu.Lock()
-	defer a.l.mu.Unlock()
-	if a.l.room == 0 {
-		return false
-	}
-	a.l.room--
-	return true
-}
-
-func (a *acceptor) Established(link *cm.Link) {
-	c := newStreamConn(a.l.network, a.transport, link, a.l.settings)
-	a.l.update(func() { a.l.ready.Push(accepted{c: c}) })
-}
-
-func (a *acceptor) Refused(peer netip.AddrPort, admitted bool, err error) {
-	a.l.refused.Add(1)
-	record(func() { ledger.refused++ })
-	a.warn("sluice: request refused", "remote", peer, "error", err)
-	if admitted {
-		a.l.update(func() { a.l.room++ })
-	}
-}
-
-// warn may be called on the goroutine that all connections share, which must
-// not wait for a log.
-func (a *acceptor) warn(message string, args ...any) {
-	if log := a.l.log; log.Enabled(context.Background(), slog.LevelWarn) {
-		go log.Warn(message, append(args, "transport", a.transport.String())...)
-	}
-}
-
-func (a *acceptor) Failed(err error) {
-	a.warn("sluice: a listener failed", "error", err)
-	if a.l.working.Add(-1) == 0 && a.l.tcp == nil {
-		a.l.update(func() { a.l.err = err })
-	}
+// finish closes the backlog first, or Accept could get a socket whose tie has been cut short.
+func (l *listener) finish() {
+	l.backlog.close()
+	l.end()
 }

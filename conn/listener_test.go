@@ -10,8 +10,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"github.com/sluice-rdma/sluice/conn"
 )
 
 func acceptError(l net.Listener) error {
@@ -60,7 +58,7 @@ func TestAcceptDeadline(t *testing.T) {
 }
 
 func TestListenerClose(t *testing.T) {
-	onAll(t, func(t *testing.T, s stack) {
+	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
 		l := s.listen(t)
 		address := l.Addr().String()
 		client, server := s.dial(t, address), s.accept(t, l)
@@ -85,7 +83,7 @@ func TestListenerClose(t *testing.T) {
 }
 
 func TestListenerCloseResetsTheBacklog(t *testing.T) {
-	onAll(t, func(t *testing.T, s stack) {
+	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
 		l := s.listen(t)
 		c := s.dial(t, l.Addr().String())
 		reader := spawn(func() error { return readError(c) }).blocked(t)
@@ -123,7 +121,9 @@ func TestListenerCloseAmongDials(t *testing.T) {
 func TestBacklogIsBounded(t *testing.T) {
 	onDefaultFabric(t, func(t *testing.T, s stack) {
 		const backlog = 3
-		l, err := (&conn.ListenConfig{Backlog: backlog}).Listen(s.ctx, s.network, s.anyPort())
+		lc := s.listenConfig()
+		lc.Backlog = backlog
+		l, err := lc.Listen(s.ctx, s.network, s.anyPort())
 		noError(t, err)
 		defer l.Close()
 		noError(t, l.(acceptor).SetDeadline(patience()))
@@ -147,9 +147,11 @@ func TestBacklogIsBounded(t *testing.T) {
 func acceptPeerOf(t *testing.T, s stack, l net.Listener, client net.Conn) duplex {
 	t.Helper()
 	for {
-		if c := s.accept(t, l); c.RemoteAddr().String() == client.LocalAddr().String() {
-			return c
+		c, err := l.Accept()
+		if err != nil || c.RemoteAddr().String() == client.LocalAddr().String() {
+			return s.adopt(t, c, err)
 		}
+		_ = c.Close()
 	}
 }
 
@@ -229,7 +231,7 @@ func TestDialWithAnEndedContext(t *testing.T) {
 }
 
 func TestDialCancelledAtEveryStage(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
+	onStacks(t, append(fabricStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
 		l := s.listen(t)
 		// The delay grows until it no longer cuts the dial short.
 		for delay := 10 * time.Microsecond; ; delay += delay / 3 {

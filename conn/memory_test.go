@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -18,7 +18,7 @@ import (
 // withPool returns s with a pool of its own, which must be empty when t ends.
 func (s stack) withPool(t *testing.T, limit int64) (stack, *pool.Pool) {
 	p := testenv.NewPool(t, limit)
-	s.ctx = backend.With(s.ctx, backend.Override{Pool: p})
+	s.backend.Pool = p
 	return s, p
 }
 
@@ -73,7 +73,8 @@ func TestFullPoolRefusesNewConnectionsAndSlowsOldOnes(t *testing.T) {
 						wantFatal(t, err, "dial", want)
 						break
 					}
-					if pairs = append(pairs, [2]duplex{s.adopt(t, c, err), s.accept(t, l)}); len(pairs) > limit/pool.Alignment {
+					pairs = append(pairs, [2]duplex{s.adopt(t, c, err), s.accept(t, l)})
+					if len(pairs) > limit/pool.Alignment {
 						t.Fatal("more connections were admitted than the pool has pages")
 					}
 				}
@@ -101,6 +102,9 @@ func TestFullPoolRefusesNewConnectionsAndSlowsOldOnes(t *testing.T) {
 func TestMemoryShrinksAfterABurst(t *testing.T) {
 	onDefaultFabric(t, func(t *testing.T, s stack) {
 		s, p := s.withPool(t, 6<<20)
+		if !testenv.InVM() && !testenv.Modelled() { // shared memory borrows nothing
+			s.backend.SHM = faulty.Wrap(testenv.Current().Provider(t), faulty.Devices["mlx5"])
+		}
 		a, b := s.pair(t)
 		wantWorking(t, a, b)
 		idle := heldBytes(p)
@@ -147,7 +151,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 			for range scaled(100) {
 				roundTrip()
 			}
-			if n := testing.AllocsPerRun(scaled(200), roundTrip); n != 0 {
+			if n := testenv.Allocs(scaled(100), roundTrip); n != 0 {
 				t.Errorf("a round trip of %d bytes allocates %v times", size, n)
 			}
 			noError(t, a.Close())

@@ -8,16 +8,18 @@ import (
 )
 
 func TestNettest(t *testing.T) {
-	onAll(t, func(t *testing.T, s stack) {
+	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
 		l := s.listen(t)
 		nettest.TestConn(t, func() (client, server net.Conn, stop func(), err error) {
 			if err := l.SetDeadline(patience()); err != nil {
 				return nil, nil, nil, err
 			}
-			if client, err = s.tryDial(l.Addr().String()); err != nil {
+			client, err = s.tryDial(l.Addr().String())
+			if err != nil {
 				return nil, nil, nil, err
 			}
-			if server, err = l.Accept(); err != nil {
+			server, err = l.Accept()
+			if err != nil {
 				_ = client.Close()
 				return nil, nil, nil, err
 			}

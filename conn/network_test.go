@@ -4,10 +4,13 @@ package conn_test
 
 import (
 	"net"
+	"slices"
+	"strconv"
 	"syscall"
 	"testing"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 // loopback returns a stack with the default settings that must arrive at want.
@@ -31,7 +34,7 @@ func TestTransportNames(t *testing.T) {
 
 func TestUnknownNetworks(t *testing.T) {
 	l := plainTCP(t).listen(t)
-	for _, network := range []string{"udp", "unix", "RDMA", "tcp5"} {
+	for _, network := range []string{"udp", "ip", "RDMA", "tcp5"} {
 		_, listenErr := conn.Listen(network, "127.0.0.1:0")
 		_, dialErr := conn.Dial(network, l.Addr().String())
 		for op, err := range map[string]error{"listen": listenErr, "dial": dialErr} {
@@ -74,6 +77,44 @@ func TestNetworksOfOneFamily(t *testing.T) {
 		wantOpError(t, err, "dial")
 		_, err = conn.Listen(c.other, c.address)
 		wantOpError(t, err, "listen")
+	}
+}
+
+// Each form must reach the same address as with package net, or fail as well.
+func TestAddressFormsAgreeWithNet(t *testing.T) {
+	if testenv.InVM() {
+		t.Skip("it uses no RDMA device")
+	}
+	checkLeaksOnHost(t)
+	hosts := []string{"", "0.0.0.0", "[::]", "127.0.0.1", "[::1]", "[::ffff:127.0.0.1]", "[::ffff:0.0.0.0]", "[::1%lo]", "[::1%1]", "localhost", "[localhost]"}
+	outcome := func(addr func() net.Addr, err error) string {
+		if err != nil {
+			return "an error"
+		}
+		a := addr().(*net.TCPAddr)
+		return a.IP.String() + " " + a.Zone
+	}
+	l := loopback(t, "tcp", conn.SHM).listenOn(t, ":0")
+	for _, network := range []string{"tcp", "tcp4", "tcp6"} {
+		ours, oracle := loopback(t, network, conn.SHM), plainTCP(t)
+		oracle.network = network
+		for _, host := range hosts {
+			var results [2][]string
+			for i, s := range []stack{ours, oracle} {
+				own, err := s.tryListen(host + ":0")
+				results[i] = append(results[i], outcome(func() net.Addr { defer own.Close(); return own.Addr() }, err))
+				for _, from := range []net.Addr{nil, &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}, &net.TCPAddr{IP: net.IPv6loopback}} {
+					c, err := s.dialFrom(s.ctx, from, host+":"+strconv.Itoa(l.Addr().(*net.TCPAddr).Port))
+					results[i] = append(results[i], outcome(func() net.Addr {
+						s.adopt(t, c, nil)
+						return s.accept(t, l).LocalAddr()
+					}, err))
+				}
+			}
+			if !slices.Equal(results[0], results[1]) {
+				t.Errorf("%s %s gave %q, and with package net %q", network, host, results[0], results[1])
+			}
+		}
 	}
 }
 

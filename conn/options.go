@@ -5,7 +5,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 // SetLinger is as in [net.TCPConn]. Zero makes Close a reset, and a positive
@@ -14,7 +14,7 @@ func (c *Conn) SetLinger(sec int) error {
 	if c.tcp != nil {
 		return c.tcp.SetLinger(sec)
 	}
-	return c.wrap("set", stream.Of(c).SetLinger(time.Duration(sec)*time.Second))
+	return c.wrap("set", engine.Of(c).SetLinger(time.Duration(sec)*time.Second))
 }
 
 // SetReadBuffer is as in [net.TCPConn], and replaces [Config.WindowSize]. What
@@ -23,7 +23,7 @@ func (c *Conn) SetReadBuffer(bytes int) error {
 	if c.tcp != nil {
 		return c.tcp.SetReadBuffer(bytes)
 	}
-	return c.wrap("set", stream.Of(c).SetWindow(bytes))
+	return c.wrap("set", engine.Of(c).SetWindow(bytes))
 }
 
 // SetWriteBuffer is as in [net.TCPConn]. It has no effect on the other
@@ -32,16 +32,18 @@ func (c *Conn) SetWriteBuffer(bytes int) error {
 	if c.tcp != nil {
 		return c.tcp.SetWriteBuffer(bytes)
 	}
-	return c.wrap("set", stream.Of(c).CheckOpen())
+	return c.wrap("set", engine.Of(c).CheckOpen())
 }
 
-// SetNoDelay is as in [net.TCPConn]. It has no effect on the other transports,
-// which never delay a write that can go.
+// SetNoDelay is as in [net.TCPConn]. It has no effect on RDMA and shared memory.
+// There a write goes out at once, except that writes of up to 1 KiB are coalesced
+// while the peer's library is half its receive queue behind, until it catches up
+// or for at most about 10 ms.
 func (c *Conn) SetNoDelay(noDelay bool) error {
 	if c.tcp != nil {
 		return c.tcp.SetNoDelay(noDelay)
 	}
-	return c.wrap("set", stream.Of(c).CheckOpen())
+	return c.wrap("set", engine.Of(c).CheckOpen())
 }
 
 // SetKeepAlive is as in [net.TCPConn], and turns [Config.LivenessTimeout] on or off.
@@ -49,7 +51,7 @@ func (c *Conn) SetKeepAlive(keepalive bool) error {
 	if c.tcp != nil {
 		return c.tcp.SetKeepAlive(keepalive)
 	}
-	return c.wrap("set", stream.Of(c).SetKeepAlive(keepalive, 0))
+	return c.wrap("set", engine.Of(c).SetKeepAlive(keepalive, 0))
 }
 
 // SetKeepAlivePeriod is as in [net.TCPConn]. On the other transports it stands
@@ -58,7 +60,7 @@ func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 	if c.tcp != nil {
 		return c.tcp.SetKeepAlivePeriod(d)
 	}
-	return c.wrap("set", stream.Of(c).SetLiveness(livenessOf(net.KeepAliveConfig{Idle: d})))
+	return c.wrap("set", engine.Of(c).SetLiveness(livenessOf(net.KeepAliveConfig{Idle: d})))
 }
 
 // SetKeepAliveConfig is as in [net.TCPConn]. On the other transports, the liveness
@@ -68,7 +70,7 @@ func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
 	if c.tcp != nil {
 		return c.tcp.SetKeepAliveConfig(config)
 	}
-	return c.wrap("set", stream.Of(c).SetKeepAlive(config.Enable, livenessOf(config)))
+	return c.wrap("set", engine.Of(c).SetKeepAlive(config.Enable, livenessOf(config)))
 }
 
 func livenessOf(config net.KeepAliveConfig) time.Duration {
@@ -76,5 +78,20 @@ func livenessOf(config net.KeepAliveConfig) time.Duration {
 	if idle == 0 && probing == 0 {
 		return 0
 	}
-	return cmp.Or(idle, stream.DefaultLiveness/2) + cmp.Or(probing, stream.DefaultLiveness/2)
+	return cmp.Or(idle, engine.DefaultLiveness/2) + cmp.Or(probing, engine.DefaultLiveness/2)
+}
+
+// livenessFor returns the LivenessTimeout that a dialer's or a listener's fields stand for.
+func livenessFor(period time.Duration, config net.KeepAliveConfig) time.Duration {
+	switch {
+	case config.Enable:
+	case period < 0:
+		return -1
+	default:
+		config = net.KeepAliveConfig{Idle: period}
+	}
+	if timeout := livenessOf(config); timeout > 0 {
+		return max(timeout, engine.MinLiveness)
+	}
+	return 0
 }

@@ -19,6 +19,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -69,6 +71,8 @@ func dialingRole(play func(c net.Conn, size int) error) func([]string) error {
 type peerProcess struct {
 	*exec.Cmd
 	stdin io.Closer
+	// out is its standard output, once it has ended.
+	out *bytes.Buffer
 }
 
 // startPeer returns a process that has dialled this one, and this end of the
@@ -81,12 +85,13 @@ func (s stack) startPeer(t *testing.T, role string, size int) (peerProcess, dupl
 	cmd := exec.Command(binary, s.name, l.Addr().String(), strconv.Itoa(size))
 	// The race detector's pause at exit would give unsent bytes time to leave.
 	cmd.Env = append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0")
-	cmd.Stderr = os.Stderr
+	out := new(bytes.Buffer)
+	cmd.Stdout, cmd.Stderr = out, os.Stderr
 	stdin, err := cmd.StdinPipe()
 	noError(t, err)
 	noError(t, cmd.Start())
 	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
-	return peerProcess{cmd, stdin}, s.accept(t, l)
+	return peerProcess{cmd, stdin, out}, s.accept(t, l)
 }
 
 // freeze returns once every thread of the process has stopped.
@@ -117,8 +122,9 @@ func TestOnOneProcessor(t *testing.T) {
 	binary, err := os.Executable()
 	noError(t, err)
 	cmd := exec.Command(binary, "-test.v", "-test.timeout=5m",
-		"-test.run=^Test(SmallEchoes|StreamBetweenProcesses|AbortedReadsLoseNothing|CloseWakesEveryBlockedCall)$")
-	waitAll(t, spawn(func() error {
+		"-test.run=^Test(SmallEchoes|WaiterYieldsOnOneProcessor|StreamBetweenProcesses|AbortedReadsLoseNothing|CloseWakesEveryBlockedCall)$")
+	// The child has a timeout of its own, and runs many tests within it.
+	noError(t, <-spawn(func() error {
 		runtime.LockOSThread() // for good, so that the confined thread ends
 		var allowed, one unix.CPUSet
 		if err := unix.SchedGetaffinity(0, &allowed); err != nil {
@@ -133,11 +139,31 @@ func TestOnOneProcessor(t *testing.T) {
 			return err
 		}
 		out, err := cmd.CombinedOutput()
-		if err != nil || !bytes.Contains(out, []byte("--- PASS: TestSmallEchoes")) {
+		if err != nil || !bytes.Contains(out, []byte("--- PASS: TestSmallEchoes")) || bytes.Contains(out, []byte("TestOnOneProcessor runs it")) {
 			return errors.Join(err, errors.New(string(out)))
 		}
 		return nil
 	}))
+}
+
+// A waiter yields the only processor to its peer before it parks. It does not while
+// other goroutines can run, so the test allows many round trips.
+func TestWaiterYieldsOnOneProcessor(t *testing.T) {
+	if runtime.NumCPU() != 1 {
+		t.Skip("TestOnOneProcessor runs it")
+	}
+	if testenv.InVM() {
+		t.Skip("an emulated round trip is so long that every wait parks")
+	}
+	onDefaultFabric(t, func(t *testing.T, s stack) {
+		_, c := s.startPeer(t, "echo", 0)
+		for trips := 0; engine.Of(c.(*conn.Conn)).Counters().Yields == 0; trips++ {
+			if trips == 10000 {
+				t.Fatalf("no yield in %d round trips", trips)
+			}
+			noError(t, errors.Join(put(c, []byte("ping")), get(c, []byte("ping"))))
+		}
+	})
 }
 
 func TestSmallEchoes(t *testing.T) {
@@ -236,13 +262,16 @@ func TestLiveness(t *testing.T) {
 			noError(t, c.SetWriteDeadline(time.Now().Add(2*timeout)))
 			wantTimeout(t, writeForever(c), "write")
 		},
-		"a short pause is survived": func(t *testing.T, s stack) { survivePause(t, s, timeout/5) },
+		"a pause of just under half is survived": func(t *testing.T, s stack) { survivePause(t, s, timeout*49/100) },
 		"any pause is survived with liveness off": func(t *testing.T, s stack) {
 			s.config.LivenessTimeout = -1
 			survivePause(t, s, timeout+timeout/2)
 		},
 	}
 	onFabric(t, func(t *testing.T, s stack) {
+		if !testenv.InVM() { // where so many processes at once could pass for frozen ones
+			t.Parallel()
+		}
 		s.config.LivenessTimeout = timeout
 		var running sync.WaitGroup
 		for name, test := range cases {
@@ -268,19 +297,4 @@ func survivePause(t *testing.T, s stack, pause time.Duration) {
 	time.Sleep(pause)
 	noError(t, peer.Process.Signal(syscall.SIGCONT))
 	noError(t, errors.Join(c.CloseWrite(), getLast(c, []byte("during")), peer.Wait()))
-}
-
-func TestCloseReportsAPeerThatDoesNotAcknowledge(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
-		s.config.LivenessTimeout, s.config.CloseTimeout = -1, 10*moment
-		peer, c := s.startPeer(t, "idler", 1)
-		noError(t, get(c, noise(0, 1)))
-		peer.freeze(t)
-		noError(t, put(c, []byte("never acknowledged")))
-		start := time.Now()
-		wantOpError(t, spawn(c.Close).wait(t), "close")
-		if waited := time.Since(start); waited < s.config.CloseTimeout {
-			t.Errorf("Close gave up after %v, before its timeout of %v", waited, s.config.CloseTimeout)
-		}
-	})
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -60,8 +62,12 @@ type stack struct {
 	// oracle says to use package net, so that a test which asks for something
 	// that TCP does not do fails as well.
 	oracle bool
-	// ctx may carry a backend.Override.
+	// backend replaces the providers or the pool of the test environment.
+	backend backend.Set
+	// ctx is passed to every listen and dial.
 	ctx context.Context
+	// fallbackDelay is the dialer's.
+	fallbackDelay time.Duration
 }
 
 const smallWindow = 8 << 10
@@ -89,7 +95,24 @@ func fabricStacks() []stack {
 	}
 	smallest := standard
 	smallest.name, smallest.config = f.Name+"-smallest", conn.Config{RecvDepth: 3, SendDepth: 1, WindowSize: smallWindow}
-	return []stack{standard, smallest}
+	if testenv.Modelled() || f.Name == "siw" { // where the ties' own tests run, and nothing else is new
+		return []stack{standard, smallest}
+	}
+	tied := standard
+	tied.name, tied.network, tied.config.Transports = f.Name+"-tied", "tcp", []conn.Transport{standard.transport, conn.TCP}
+	tied.config.AutoRDMANets = true
+	return []stack{standard, smallest, tied}
+}
+
+// upgradedStacks returns the network "sluice", whose connections differ from tied ones only
+// in how they begin.
+func upgradedStacks() []stack {
+	stacks := fabricStacks()
+	if len(stacks) == 0 || testenv.Modelled() || testenv.InVM() {
+		return nil
+	}
+	stacks[0].name, stacks[0].network = "sluice", "sluice"
+	return stacks[:1]
 }
 
 func allStacks() []stack { return append(tcpStacks(), fabricStacks()...) }
@@ -152,18 +175,34 @@ func (s stack) bulk() int {
 
 func (s stack) anyPort() string { return net.JoinHostPort(s.host, "0") }
 
+// listenConfig and dialer return the stack's settings, with its providers and its
+// pool. A connection that is made without them bypasses the card model.
+func (s stack) listenConfig() *conn.ListenConfig {
+	lc := &conn.ListenConfig{Config: s.config}
+	testenv.Inject(lc, s.backend)
+	return lc
+}
+
+func (s stack) dialer() *conn.Dialer {
+	d := &conn.Dialer{Timeout: testenv.Patience, FallbackDelay: s.fallbackDelay, Config: s.config}
+	testenv.Inject(d, s.backend)
+	return d
+}
+
 func (s stack) tryListen(address string) (net.Listener, error) {
 	if s.oracle {
 		return new(net.ListenConfig).Listen(s.ctx, s.network, address)
 	}
-	return (&conn.ListenConfig{Config: s.config}).Listen(s.ctx, s.network, address)
+	return s.listenConfig().Listen(s.ctx, s.network, address)
 }
 
 func (s stack) dialFrom(ctx context.Context, local net.Addr, address string) (net.Conn, error) {
 	if s.oracle {
 		return (&net.Dialer{LocalAddr: local, Timeout: testenv.Patience}).DialContext(ctx, s.network, address)
 	}
-	return (&conn.Dialer{LocalAddr: local, Timeout: testenv.Patience, Config: s.config}).DialContext(ctx, s.network, address)
+	d := s.dialer()
+	d.LocalAddr = local
+	return d.DialContext(ctx, s.network, address)
 }
 
 func (s stack) tryDial(address string) (net.Conn, error) { return s.dialFrom(s.ctx, nil, address) }
@@ -208,7 +247,48 @@ func (s stack) adopt(t *testing.T, c net.Conn, err error) duplex {
 // pair returns both ends of a connection, whose listener has closed.
 func (s stack) pair(t *testing.T) (client, server duplex) {
 	t.Helper()
-	l := s.listen(t)
+	return connect(t, s, s)
+}
+
+// connect is pair for ends with different settings.
+func connect(t *testing.T, dialer, listener stack) (client, server duplex) {
+	t.Helper()
+	l := listener.listen(t)
 	defer l.Close()
-	return s.dial(t, l.Addr().String()), s.accept(t, l)
+	return dialer.dial(t, l.Addr().String()), listener.accept(t, l)
+}
+
+// A faultyStack is the default fabric on a device and a pool of its own.
+type faultyStack struct {
+	stack
+	*faulty.Provider
+}
+
+func newFaultyStack(t *testing.T, profile faulty.Profile) *faultyStack {
+	s, p := fabricStacks()[0], faulty.Wrap(testenv.Current().Provider(t), profile)
+	s.backend = backend.Set{RDMA: p, SHM: p, Pool: testenv.NewPool(t, 0)}
+	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
+	s.ctx = ctx
+	t.Cleanup(func() {
+		cancel()
+		p.Release()
+		if err := p.Violations(); err != nil {
+			t.Error(err)
+		}
+	})
+	return &faultyStack{s, p}
+}
+
+func TestCardModelIsUnderBothEnds(t *testing.T) {
+	model, ok := testenv.Backend().SHM.(*faulty.Provider)
+	if !ok {
+		t.Skip("needs SLUICE_TEST_DEVICE; make test-devices runs it")
+	}
+	onFabric(t, func(t *testing.T, s stack) {
+		before := len(model.Endpoints())
+		s.pair(t)
+		if n := len(model.Endpoints()) - before; n != 2 {
+			t.Errorf("a connection has %d ends on the model", n)
+		}
+	})
 }

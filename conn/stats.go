@@ -2,11 +2,13 @@ package conn
 
 import (
 	"maps"
+	"slices"
 	"sync"
-	"sync/atomic"
 
-	"github.com/sluice-rdma/sluice/internal/rcqp"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/link"
 )
 
 // Stats counts the work of a connection, or of several. On TCP, only the bytes
@@ -42,6 +44,8 @@ type TransportTotals struct {
 	// Lost counts those that ended other than by a Close on either end. It stays
 	// zero for TCP.
 	Lost uint64
+	// OnTCP counts the open ones that have lost their RDMA path, and go on over TCP.
+	OnTCP uint64
 	Stats
 }
 
@@ -51,7 +55,10 @@ type Totals struct {
 	Transports map[Transport]TransportTotals
 	// Fallbacks counts, for dials, the transports that were passed over.
 	Fallbacks map[Reason]uint64
-	// Refused counts the requests on RDMA and shared memory that listeners turned away.
+	// Switches counts the changes of path.
+	Switches map[SwitchCause]uint64
+	// Refused counts the handshakes that listeners turned away, on a fast transport or on
+	// the network "sluice".
 	Refused uint64
 	// CompletionErrors counts failed work requests by status, such as "retry
 	// exceeded". Only the first of each connection counts.
@@ -60,30 +67,36 @@ type Totals struct {
 
 // ReadTotals returns the process's counters. It visits every open connection.
 func ReadTotals() Totals {
-	totals := Totals{Transports: map[Transport]TransportTotals{}, CompletionErrors: rcqp.CompletionErrors()}
+	totals := Totals{Transports: map[Transport]TransportTotals{}, CompletionErrors: link.CompletionErrors()}
 	ledger.mu.Lock()
-	defer ledger.mu.Unlock()
-	sums := ledger.closed
-	for m := range ledger.open {
+	sums, open := ledger.closed, slices.Collect(maps.Keys(ledger.open))
+	totals.Fallbacks, totals.Switches, totals.Refused = maps.Clone(ledger.fallbacks), maps.Clone(ledger.switches), ledger.refused
+	ledger.mu.Unlock()
+	for _, m := range open {
 		sums[m.transport].Open++
-		sums[m.transport].add(m.read())
+		sums[m.transport].add(m.contribution())
+		if m.stream != nil && m.stream.Paths().OnTCP {
+			sums[m.transport].OnTCP++
+		}
 	}
 	for t := TCP; t <= RDMA; t++ {
 		totals.Transports[t] = sums[t]
 	}
-	totals.Fallbacks, totals.Refused = maps.Clone(ledger.fallbacks), ledger.refused
 	return totals
 }
 
-// ledger adds up lazily, so that connections share no counter while they work.
+// ledger lists the open connections and sums up the closed ones. Open ones are
+// added only by ReadTotals, so that they share no counter while they work.
 var ledger = struct {
-	// mu guards the fields below.
+	// mu guards the fields below. Every dial, accept and close takes it, so it must
+	// not be held while a meter or a connection is locked.
 	mu        sync.Mutex
 	open      map[*meter]struct{}
 	closed    [RDMA + 1]TransportTotals
 	fallbacks map[Reason]uint64
+	switches  map[SwitchCause]uint64
 	refused   uint64
-}{open: map[*meter]struct{}{}, fallbacks: map[Reason]uint64{}}
+}{open: map[*meter]struct{}{}, fallbacks: map[Reason]uint64{}, switches: map[SwitchCause]uint64{}}
 
 func record(f func()) {
 	ledger.mu.Lock()
@@ -94,13 +107,26 @@ func record(f func()) {
 // A meter is a connection's counters. It does not refer to the Conn, which can
 // therefore be collected.
 type meter struct {
-	transport Transport
-	stream    *stream.Stream
-	// These are for TCP.
+	// in and out count the bytes of a TCP connection. They come first for alignment.
 	in, out atomic.Uint64
+
+	transport Transport
+	stream    meteredStream // nil on TCP
+
+	// mu guards the fields below. It is taken before the stream's lock and the ledger's.
+	mu      sync.Mutex
+	retired bool
+	final   Stats
 }
 
-func newMeter(t Transport, s *stream.Stream) *meter {
+// A meteredStream is what a meter needs of a *engine.Conn.
+type meteredStream interface {
+	Counters() engine.Counters
+	Paths() engine.Paths
+	Close() error
+}
+
+func newMeter(t Transport, s meteredStream) *meter {
 	m := &meter{transport: t, stream: s}
 	record(func() {
 		ledger.open[m] = struct{}{}
@@ -117,18 +143,33 @@ func (m *meter) read() Stats {
 	return Stats{c.BytesRead, c.BytesWritten, c.CreditStalls, c.WindowStalls, c.FramesSent, c.FramesReceived, c.RegisteredBytes}
 }
 
+// contribution returns what m adds to the totals. It is fixed once m has retired,
+// so that no total ever falls.
+func (m *meter) contribution() Stats {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.retired {
+		return m.final
+	}
+	return m.read()
+}
+
+// retire moves m's counters to the ledger's sums for closed connections, once.
 func (m *meter) retire() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.retired {
+		return
+	}
+	m.retired, m.final = true, m.read()
+	m.final.RegisteredBytes = 0
 	record(func() {
-		if _, open := ledger.open[m]; open {
-			delete(ledger.open, m)
-			final := m.read()
-			final.RegisteredBytes = 0
-			ledger.closed[m.transport].add(final)
-		}
+		delete(ledger.open, m)
+		ledger.closed[m.transport].add(m.final)
 	})
 }
 
-// abandoned closes a connection that the program has lost track of, as package
+// abandoned closes a connection that became unreachable without Close, as package
 // net does a socket.
 func (m *meter) abandoned() {
 	go func() {

@@ -4,6 +4,7 @@ package conn_test
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -51,17 +52,16 @@ func TestEachStepFailsInTurn(t *testing.T) {
 				continue
 			}
 			t.Run(side+"/"+step, func(t *testing.T) {
-				hosts := map[string]*failureHost{"dialer": failureNewHost(t, faulty.Profile{}), "listener": failureNewHost(t, faulty.Profile{})}
-				l, err := hosts["listener"].listen(t)
-				noError(t, err)
+				hosts := map[string]*faultyStack{"dialer": newFaultyStack(t, faulty.Profile{}), "listener": newFaultyStack(t, faulty.Profile{})}
+				l := hosts["listener"].listen(t)
 				go echoAll(l)
 				hosts[side].FailStep(step)
-				err = converse(hosts["dialer"].dial(t, l))
+				err := converse(hosts["dialer"].tryDial(l.Addr().String()))
 				if err == nil || errors.Is(err, os.ErrDeadlineExceeded) || side == "dialer" && !strings.Contains(err.Error(), syscall.ENOMEM.Error()) {
 					t.Errorf("got %v", err)
 				}
 				hosts[side].FailStep("")
-				noError(t, converse(hosts["dialer"].dial(t, l)))
+				noError(t, converse(hosts["dialer"].tryDial(l.Addr().String())))
 			})
 		}
 	}
@@ -77,7 +77,11 @@ func TestEachDescriptorIsTheLastInTurn(t *testing.T) {
 		noError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 		for spare, failures := 0, 0; ; spare++ {
 			testenv.Eventually(t, func() error { return noneOpen(s.transport) })
-			noError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: min(256, limit.Cur), Max: limit.Max}))
+			lowered := syscall.Rlimit{Cur: min(256, limit.Cur), Max: limit.Max}
+			if spare == 0 {
+				lowered.Cur = 3 // so that none comes free as an earlier connection is torn down
+			}
+			noError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &lowered))
 			var filler []*os.File
 			for f, err := os.Open(os.DevNull); err == nil; f, err = os.Open(os.DevNull) {
 				filler = append(filler, f)
@@ -86,7 +90,9 @@ func TestEachDescriptorIsTheLastInTurn(t *testing.T) {
 				_ = f.Close()
 			}
 			// A listener with no descriptor leaves the dial waiting, as on TCP.
-			err := converse((&conn.Dialer{Timeout: 25 * moment}).Dial(s.network, l.Addr().String()))
+			d := s.dialer()
+			d.Timeout = 25 * moment
+			err := converse(d.Dial(s.network, l.Addr().String()))
 			noError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit))
 			for _, f := range filler[spare:] {
 				_ = f.Close()
@@ -96,7 +102,8 @@ func TestEachDescriptorIsTheLastInTurn(t *testing.T) {
 				return
 			}
 			t.Logf("%d descriptors: %v", spare, err)
-			if failures++; spare == 0 && !strings.Contains(err.Error(), "ulimit -n") || spare == 30 {
+			failures++
+			if spare == 0 && !strings.Contains(fmt.Sprint(err), "ulimit -n") || spare == 30 {
 				t.Fatalf("with %d descriptors: %v", spare, err)
 			}
 		}
@@ -112,21 +119,16 @@ func noneOpen(transport conn.Transport) error {
 
 func TestDeviceRemovedUnderLoad(t *testing.T) {
 	checkLeaksOnHost(t)
-	client, server := failureNewHost(t, faulty.Devices["mlx5"]), failureNewHost(t, faulty.Devices["bnxt_re"])
-	l, err := server.listen(t)
-	noError(t, err)
+	client, server := newFaultyStack(t, faulty.Devices["mlx5"]), newFaultyStack(t, faulty.Devices["bnxt_re"])
+	l := server.listen(t)
 	var near, far []task
 	for range 4 {
-		c, err := client.dial(t, l)
-		noError(t, err)
-		peer, err := l.Accept()
-		noError(t, err)
-		failureAdopt(t, peer)
-		far = append(far, spawn(func() error { return writeForever(c.(duplex)) }))
+		c, peer := client.dial(t, l.Addr().String()), server.accept(t, l)
+		far = append(far, spawn(func() error { return writeForever(c) }))
 		noError(t, errorOf(io.CopyN(io.Discard, peer, 100<<10)))
-		near = append(near, spawn(func() error { return errorOf(io.Copy(io.Discard, peer)) }), spawn(func() error { return writeForever(peer.(duplex)) }))
+		near = append(near, spawn(func() error { return errorOf(io.Copy(io.Discard, peer)) }), spawn(func() error { return writeForever(peer) }))
 	}
-	near = append(near, spawn(func() error { return errorOf(l.Accept()) }))
+	accepting := spawn(func() error { return errorOf(l.Accept()) })
 	server.Remove()
 	for _, call := range near {
 		if err := call.wait(t); err == nil || !strings.Contains(err.Error(), "device was removed") {
@@ -136,6 +138,10 @@ func TestDeviceRemovedUnderLoad(t *testing.T) {
 	for _, call := range far {
 		wantFatal(t, call.wait(t), "write", syscall.ECONNRESET)
 	}
+	// The listener waits for the device to come back.
+	accepting.blocked(t)
+	noError(t, l.Close())
+	wantError(t, accepting.wait(t), net.ErrClosed)
 }
 
 func errorOf[T any](_ T, err error) error { return err }

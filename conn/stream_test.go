@@ -111,7 +111,8 @@ func TestConcurrentWritesDoNotInterleave(t *testing.T) {
 			if bytes.Count(record, record[:1]) != size {
 				t.Fatal("one Write's bytes are mixed with another's")
 			}
-			if seen[record[0]]++; seen[record[0]] > rounds {
+			seen[record[0]]++
+			if seen[record[0]] > rounds {
 				t.Fatalf("writer %d has too many records", record[0])
 			}
 		}

@@ -6,9 +6,9 @@ import "strconv"
 type Transport uint8
 
 const (
-	// TCP is a plain TCP socket, with no added bytes.
+	// TCP is a plain TCP socket. Only the network "sluice" adds bytes, at its start.
 	TCP Transport = iota + 1
-	// SHM is shared memory between processes of one user on one Linux host.
+	// SHM is shared memory between processes in one network namespace of a Linux host.
 	SHM
 	// RDMA is a reliable-connected queue pair on InfiniBand, RoCE or iWARP.
 	RDMA

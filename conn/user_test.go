@@ -50,9 +50,76 @@ func init() {
 		}
 		return nil
 	}
+	roles["guest dialer"] = func(args []string) error {
+		if _, err := conn.Dial("shm", args[1]); err == nil {
+			return errors.New(`the network "shm" joined two users`)
+		}
+		c, err := conn.Dial(args[0], args[1])
+		if err != nil {
+			return err
+		}
+		return echoTied(c)
+	}
+	roles["guest listener"] = func(args []string) error {
+		l, err := conn.Listen(args[0], "127.0.0.1:0")
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		c, err := l.Accept()
+		if err != nil {
+			return err
+		}
+		return echoTied(c)
+	}
+}
+
+func echoTied(c net.Conn) error {
+	if info := c.(*conn.Conn).Info(); info.Path != conn.SHM || !info.Tied {
+		return fmt.Errorf("%+v, %v", info, c.(*conn.Conn).Fallbacks())
+	}
+	return errors.Join(c.SetDeadline(patience()), errorOf(io.Copy(c, c)), c.Close())
+}
+
+func TestOtherUsersGetSHMWhenTied(t *testing.T) {
+	if testenv.Modelled() {
+		t.Skip("a model's provider joins no other user")
+	}
+	wantEcho := func(t *testing.T, c duplex) {
+		data := noise(0, 1<<20)
+		sent := spawn(func() error { return putLast(c, data) })
+		noError(t, errors.Join(getLast(c, data), sent.wait(t), c.Close()))
+	}
+	const nobody = 65534
+	for _, network := range []string{"tcp", "sluice"} {
+		for _, uid := range []uint32{4242, nobody} {
+			t.Run(fmt.Sprint(network, "/", uid), func(t *testing.T) {
+				s := loopback(t, network, conn.SHM)
+				l := s.listen(t)
+				dialer := asUser(t, uid, "guest dialer", network, l.Addr().String())
+				noError(t, dialer.Start())
+				wantEcho(t, s.accept(t, l))
+
+				listener := asUser(t, uid, "guest listener", network)
+				out, err := listener.StdoutPipe()
+				noError(t, errors.Join(err, listener.Start()))
+				var address string
+				noError(t, errorOf(fmt.Fscanln(out, &address)))
+				if network == "tcp" {
+					wantError(t, errorOf(conn.Dial("shm", address)), syscall.EACCES)
+				}
+				wantEcho(t, s.dial(t, address))
+				noError(t, errors.Join(dialer.Wait(), listener.Wait()))
+			})
+		}
+	}
 }
 
 func asAnotherUser(t *testing.T, role string, args ...string) *exec.Cmd {
+	return asUser(t, 4242, role, args...)
+}
+
+func asUser(t *testing.T, uid uint32, role string, args ...string) *exec.Cmd {
 	if os.Geteuid() != 0 || testenv.InVM() {
 		t.Skip("needs root to become another user, and is about shm")
 	}
@@ -63,8 +130,8 @@ func asAnotherUser(t *testing.T, role string, args ...string) *exec.Cmd {
 	program, err := os.ReadFile("/proc/self/exe")
 	noError(t, errors.Join(err, os.Chmod(dir, 0o755), os.WriteFile(filepath.Join(dir, "test"), program, 0o755)))
 	cmd := exec.CommandContext(t.Context(), filepath.Join(dir, "test"), args...)
-	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), roleVariable+"="+role), os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 4242, Gid: 4242}}
+	cmd.Dir, cmd.Env, cmd.Stderr = dir, append(os.Environ(), roleVariable+"="+role, "GORACE=atexit_sleep_ms=0"), os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: uid}}
 	return cmd
 }
 

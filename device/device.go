@@ -9,7 +9,8 @@ import (
 	"slices"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/survey"
+	"github.com/sluice-rdma/sluice/internal/probe"
+	"github.com/sluice-rdma/sluice/internal/remote"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -41,11 +42,13 @@ type Port struct {
 	// State is the logical state as ibv_devinfo names it: "DOWN", "INIT", "ARMED",
 	// "ACTIVE" or "ACTIVE_DEFER". To learn whether the port works, use Problem.
 	State string
-	// LinkLayer is "InfiniBand" or "Ethernet", which stands for RoCE and iWARP.
+	// LinkLayer is "InfiniBand" or "Ethernet", which stands for all others.
 	LinkLayer string
 	// MTU is in bytes. It is zero if the port reports an invalid one.
 	MTU int
 	// Problem says why the port cannot carry traffic and what to check, or is nil.
+	// It wraps [errors.ErrUnsupported] for a kind of device that Sluice cannot use,
+	// such as EFA.
 	Problem error
 }
 
@@ -57,11 +60,15 @@ type Port struct {
 // [errors.ErrUnsupported] if the RDMA libraries are missing, or if the program
 // was built without cgo or for another system than Linux.
 func List(ctx context.Context) ([]Info, error) {
-	provider, err := backend.RDMA(ctx)
+	provider, err := backend.Set{}.OpenRDMA(verbs.Options{})
 	if err != nil {
 		return nil, fmt.Errorf("device: %w", err)
 	}
-	devices, err := survey.All(ctx, provider)
+	return listFrom(ctx, provider)
+}
+
+func listFrom(ctx context.Context, provider verbs.Provider) ([]Info, error) {
+	devices, err := probe.All(ctx, provider)
 	if err != nil {
 		return nil, fmt.Errorf("device: %w", err)
 	}
@@ -73,7 +80,7 @@ func List(ctx context.Context) ([]Info, error) {
 	return list, nil
 }
 
-func describe(d survey.Device) Info {
+func describe(d probe.Device) Info {
 	if d.Err != nil {
 		return Info{Name: d.Name, Err: d.Err}
 	}
@@ -83,10 +90,13 @@ func describe(d survey.Device) Info {
 		MaxQueueDepth: d.Limits.MaxQueueDepth,
 		MaxCQDepth:    d.Limits.MaxCQDepth,
 		MaxReadDepth:  d.Limits.MaxReadDepth,
-		ConfinesReads: d.Limits.Windows != verbs.NoWindows && !d.Limits.IWARP,
+		ConfinesReads: remote.Confines(d.Limits),
 	}
 	for _, p := range d.Ports {
-		port := Port{Number: p.Number, State: p.State.String(), LinkLayer: "Ethernet", MTU: p.MTU, Problem: survey.CheckPort(p)}
+		port := Port{Number: p.Number, State: p.State.String(), LinkLayer: "Ethernet", MTU: p.MTU, Problem: probe.CheckPort(p)}
+		if d.Unusable != nil {
+			port.Problem = probe.DeviceError(d.Name, d.Unusable)
+		}
 		if p.InfiniBand {
 			port.LinkLayer = "InfiniBand"
 		}

@@ -3,7 +3,11 @@ package device_test
 import (
 	"context"
 	"errors"
+	"os"
+	"path/filepath"
+	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -20,23 +24,21 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// inject makes shm, with faults, the host's RDMA provider.
-func inject(t *testing.T, profile faulty.Profile) context.Context {
+// fakeCard returns shm, with faults, to stand in for the RDMA provider.
+func fakeCard(t *testing.T, profile faulty.Profile) verbs.Provider {
 	inner, err := shm.Open()
 	if err != nil {
 		t.Fatal(err)
 	}
 	p := faulty.Wrap(inner, profile)
 	t.Cleanup(p.Release)
-	return backend.With(t.Context(), backend.Override{RDMA: p})
+	return p
 }
 
 func TestListOfThisHost(t *testing.T) {
 	list, err := device.List(t.Context())
 	if !testenv.InVM() {
-		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
-			t.Fatal(err)
-		}
+		wantKernelDevices(t, list, err)
 		return
 	}
 	if err != nil || len(list) != 2 || list[0].Name != "rdma0" || list[1].Name != "rdma1" {
@@ -53,15 +55,62 @@ func TestListOfThisHost(t *testing.T) {
 	}
 }
 
+// wantKernelDevices compares List's result with sysfs, or expects ErrUnsupported
+// if the libraries do not load.
+func wantKernelDevices(t *testing.T, list []device.Info, err error) {
+	t.Helper()
+	if _, openErr := new(backend.Set).OpenRDMA(verbs.Options{}); openErr != nil {
+		if list != nil || !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), openErr.Error()) {
+			t.Fatalf("got %+v, %v; want ErrUnsupported with %q", list, err, openErr)
+		}
+		return
+	}
+	var got, want []string
+	for _, d := range list {
+		got = append(got, d.Name)
+	}
+	nodes, _ := filepath.Glob("/dev/infiniband/uverbs*")
+	for _, node := range nodes {
+		name, err := os.ReadFile("/sys/class/infiniband_verbs/" + filepath.Base(node) + "/ibdev")
+		if err != nil {
+			t.Fatal(err)
+		}
+		want = append(want, strings.TrimSpace(string(name)))
+	}
+	slices.Sort(want)
+	if err != nil || !slices.Equal(got, want) {
+		t.Fatalf("got %q, %v; the kernel has %q", got, err, want)
+	}
+}
+
+func TestListReportsWhatTheDeviceSays(t *testing.T) {
+	for _, iwarp := range []bool{false, true} {
+		list, err := device.ListFrom(t.Context(), fakeCard(t, faulty.Profile{
+			EditLimits: func(l *verbs.Limits) { l.MaxQueueDepth, l.MaxCQDepth, l.MaxReadDepth, l.IWARP = 11, 22, 33, iwarp },
+			EditPort:   func(p *verbs.PortInfo) { p.Number, p.MTU, p.InfiniBand = 2, 1024, false },
+		}))
+		if err != nil || len(list) != 1 {
+			t.Fatalf("got %+v, %v", list, err)
+		}
+		want := device.Info{
+			Name: "shm", Firmware: list[0].Firmware, MaxQueueDepth: 11, MaxCQDepth: 22, MaxReadDepth: 33, ConfinesReads: !iwarp,
+			Ports: []device.Port{{Number: 2, State: "ACTIVE", LinkLayer: "Ethernet", MTU: 1024}},
+		}
+		if !reflect.DeepEqual(list[0], want) {
+			t.Errorf("got %+v, want %+v", list[0], want)
+		}
+	}
+}
+
 func TestSickDevicesHideNoOther(t *testing.T) {
 	// The first deadline comes before List's own, and the second after it.
 	for deadline, want := range map[time.Duration]time.Duration{time.Second: 900 * time.Millisecond, time.Hour: 5 * time.Second} {
 		synctest.Test(t, func(t *testing.T) {
 			sick := []faulty.SickDevice{{Name: "z_hung", Hangs: true}, {Name: "a_busy"}}
-			ctx, cancel := context.WithTimeout(inject(t, faulty.Profile{SickDevices: sick}), deadline)
+			ctx, cancel := context.WithTimeout(t.Context(), deadline)
 			defer cancel()
 			start := time.Now()
-			list, err := device.List(ctx)
+			list, err := device.ListFrom(ctx, fakeCard(t, faulty.Profile{SickDevices: sick}))
 			if err != nil || len(list) != 3 || time.Since(start) != want {
 				t.Fatalf("got %+v, %v after %v", list, err, time.Since(start))
 			}
@@ -80,17 +129,17 @@ func TestSickDevicesHideNoOther(t *testing.T) {
 
 func TestHungListingHoldsOneGoroutine(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		ctx := inject(t, faulty.Profile{ListingHangs: true})
+		p := fakeCard(t, faulty.Profile{ListingHangs: true})
 		for range 50 {
-			if list, err := device.List(ctx); !errors.Is(err, context.DeadlineExceeded) {
+			if list, err := device.ListFrom(t.Context(), p); !errors.Is(err, context.DeadlineExceeded) {
 				t.Fatalf("got %+v, %v", list, err)
 			}
 		}
 		synctest.Wait()
-		// NumGoroutine could still count the last deadline's goroutine, as it exits.
+		// Any wider count could include a goroutine of another test, as it exits.
 		stacks := make([]byte, 1<<20)
 		stacks = stacks[:runtime.Stack(stacks, true)]
-		if n := strings.Count(string(stacks), "created by github.com/sluice-rdma/sluice/internal/survey."); n != 1 {
+		if n := strings.Count(string(stacks), "faulty.(*Provider).Devices("); n != 1 {
 			t.Errorf("%d goroutines are left:\n%s", n, stacks)
 		}
 	})
@@ -107,7 +156,7 @@ func TestPortProblems(t *testing.T) {
 		{verbs.PortActive, 0, "ACTIVE", "invalid MTU"},
 		{verbs.PortDown, 4096, "DOWN", "cable"},
 	} {
-		list, err := device.List(inject(t, faulty.Profile{EditPort: func(p *verbs.PortInfo) {
+		list, err := device.ListFrom(t.Context(), fakeCard(t, faulty.Profile{EditPort: func(p *verbs.PortInfo) {
 			p.State, p.MTU, p.InfiniBand = tc.state, tc.mtu, true
 		}}))
 		if err != nil {

@@ -3,17 +3,19 @@
 //
 // Buffers lie outside the Go heap, so each must be released. They share their
 // budget with the buffers of Sluice's own connections. The pool grows on demand,
-// and gives memory back to the system after it has been unused for a second or two.
+// and gives memory back to the system after it has been unused for a second or two,
+// or for half a minute if an RDMA device has registered it.
 //
 // All functions are safe for concurrent use.
 package mempool
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"math/bits"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/shm"
 )
 
 const maxSize = 1 << 30
@@ -31,13 +33,42 @@ type Buffer pool.Buffer
 
 // Get lends a buffer of at least size bytes, up to 1 GiB. Its length is a power
 // of two and at least 4096, and its address is a multiple of 4096. It may hold
-// what an earlier user left in it. Get does not wait for room in the budget.
+// what an earlier user left in it. Get does not wait for room in the budget, and
+// finds none while a [GetContext] waits. That also wastes less on other sizes.
 func Get(size int) (Buffer, error) {
-	if size < 0 || size > maxSize {
-		return Buffer{}, fmt.Errorf("mempool: no buffer has %d bytes; ask for 0 to %d", size, maxSize)
+	if err := checkSize(size); err != nil {
+		return Buffer{}, err
 	}
-	class := 1 << bits.Len(uint(max(size, pool.Alignment)-1))
-	b, err := pool.Default().Reserve(nil, class)
+	return loan(pool.Default().Lend(pool.PowerOfTwo(size)))
+}
+
+// GetContext is like [Get], but fits the buffer closely and waits for room.
+//
+// The length is a multiple of 4096, and exceeds size by at most a quarter or 4096:
+// 10 MiB for 9. Only where the budget is short, and it saves registering memory
+// with a device, may it be as long as Get's.
+//
+// Calls that wait are served in order. If ctx ends first, the error wraps ctx.Err()
+// and [ErrExhausted]. A ctx that has ended already gets a buffer if that takes no
+// wait. A buffer larger than the whole budget is refused at once, with ErrExhausted.
+func GetContext(ctx context.Context, size int) (Buffer, error) {
+	if ctx == nil {
+		return Buffer{}, errors.New("mempool: the context is nil; pass context.Background()")
+	}
+	if err := checkSize(size); err != nil {
+		return Buffer{}, err
+	}
+	return loan(pool.Default().Await(ctx, pool.CloseFit(size)))
+}
+
+func checkSize(size int) error {
+	if size < 0 || size > maxSize {
+		return fmt.Errorf("mempool: no buffer has %d bytes; ask for 0 to %d", size, maxSize)
+	}
+	return nil
+}
+
+func loan(b pool.Buffer, err error) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, fmt.Errorf("mempool: %w", err)
 	}
@@ -65,6 +96,10 @@ func (b Buffer) Release() error {
 // SetLimit sets the budget, which applies to pinned and to unpinned memory
 // separately. A limit below the present use takes nothing back, but stops growth.
 //
+// The program's buffers cannot shut out new connections. Their registrations leave
+// those a quarter of the pinned budget. They may fill the unpinned budget, which new
+// connections then exceed by up to a quarter.
+//
 // Zero restores the default: 4 GiB (512 MiB in a 32-bit program), and for pinned
 // memory no more than seven eighths of RLIMIT_MEMLOCK.
 func SetLimit(bytes int64) error {
@@ -78,7 +113,7 @@ func SetLimit(bytes int64) error {
 // Stats describes the pool at one moment.
 type Stats struct {
 	// PinnedBytes is the memory registered with RDMA devices, which counts against
-	// RLIMIT_MEMLOCK once for each registration.
+	// RLIMIT_MEMLOCK once for each registration, and an estimate for cards' queues.
 	PinnedBytes, PinnedLimit int64
 	// UnpinnedBytes is the memory held for [Get] and for the shm transport.
 	UnpinnedBytes, UnpinnedLimit int64
@@ -87,7 +122,16 @@ type Stats struct {
 	// Refusals counts the requests for memory that could not be met. A connection
 	// that is refused a large buffer goes on with small ones.
 	Refusals uint64
+	// RingBytes is the resident memory of the shm rings that this process writes. Rings have
+	// a budget of their own, 256 MiB, past which they stop growing.
+	RingBytes int64
 }
 
 // ReadStats returns the pool's counters.
-func ReadStats() Stats { return Stats(pool.Default().Stats()) }
+func ReadStats() Stats {
+	s := pool.Default().Stats()
+	return Stats{
+		PinnedBytes: s.PinnedBytes, PinnedLimit: s.PinnedLimit, UnpinnedBytes: s.UnpinnedBytes, UnpinnedLimit: s.UnpinnedLimit,
+		Buffers: s.Buffers, Refusals: s.Refusals, RingBytes: shm.RingBytes(),
+	}
+}

@@ -87,3 +87,19 @@ func TestReuseDoesNotAllocate(t *testing.T) {
 		t.Errorf("%v allocations for each Get and Release", n)
 	}
 }
+
+func TestGetContextFitsClosely(t *testing.T) {
+	for size, want := range map[int]int{0: 4096, 10_000: 12288, 1 << 20: 1 << 20, 9 << 20: 10 << 20} {
+		b, err := mempool.GetContext(t.Context(), size)
+		must(t, err)
+		if mem := b.Bytes(); len(mem) != want || verbs.Address(mem)%4096 != 0 {
+			t.Errorf("%d bytes got %d at %p, want %d", size, len(mem), mem, want)
+		}
+		must(t, b.Release())
+	}
+	for _, size := range []int{-1, 1<<30 + 1, math.MaxInt} {
+		if _, err := mempool.GetContext(t.Context(), size); err == nil {
+			t.Errorf("%d bytes got a buffer", size)
+		}
+	}
+}

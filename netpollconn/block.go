@@ -3,61 +3,31 @@ package netpollconn
 import (
 	"math"
 	"math/bits"
-	"runtime"
-	"slices"
 	"sync"
-	"sync/atomic"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
 )
 
-// A block is memory that spans refer to: on the heap, or lent by a connection.
+// A block is reference-counted memory: on the heap, or a registered buffer that a
+// connection has lent. The last release makes it available for reuse.
 type block struct {
 	refs atomic.Int32
-	// mem is heap memory, and its length is the part in use.
+	// mem is heap memory, and its length is the part in use. It is nil in a lent block.
 	mem []byte
 
-	buf     pool.Buffer
-	lender  *loans
-	cleanup runtime.Cleanup
+	// A lent block owns buf, and lender counts it. lender is nil in a heap block.
+	buf    pool.Buffer
+	lender *loans
 }
 
-// loans holds a connection's lent blocks, and so keeps them from the collector.
-type loans struct {
-	// mu guards blocks.
-	mu     sync.Mutex
-	blocks []*block
-}
-
-// maxLoans keeps a program that does not release from slowing other connections.
-const maxLoans = 16
-
-func (l *loans) full() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.blocks) >= maxLoans
-}
-
-// lend returns a block whose last release ends the loan. Programs for netpoll may
-// count on Close for that, which cannot know that no slice is in use. So the
-// collector ends it once the connection and its readers are gone. No device
-// touches the buffer by then.
-func (l *loans) lend(buf pool.Buffer) *block {
-	b := &block{buf: buf, lender: l}
+// newLentBlock returns a block that owns buf, with one reference.
+func newLentBlock(buf pool.Buffer, lender *loans) *block {
+	b := &block{buf: buf, lender: lender}
 	b.refs.Store(1)
-	b.cleanup = runtime.AddCleanup(b, pool.Buffer.Release, buf)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.blocks = append(l.blocks, b)
+	lender.add(toReader, 1)
 	return b
-}
-
-func (l *loans) end(b *block) {
-	b.cleanup.Stop()
-	b.buf.Release()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.blocks = slices.DeleteFunc(l.blocks, func(other *block) bool { return other == b })
 }
 
 // Heap blocks of 4 KiB to maxBlock are reused.
@@ -96,17 +66,19 @@ func (b *block) grow(n int) []byte {
 }
 
 func (b *block) release() {
+	refs := b.refs.Dec()
 	switch {
-	case b.refs.Add(-1) > 0:
+	case refs > 0:
 	case b.lender != nil:
-		b.lender.end(b)
+		b.buf.Release()
+		b.lender.add(toReader, -1)
 	case cap(b.mem) <= maxBlock:
 		b.mem = b.mem[:0]
 		blocks[classOf(cap(b.mem))].Put(b)
 	}
 }
 
-// releaseAll returns the list emptied.
+// releaseAll releases each block, and returns the empty list for reuse.
 func releaseAll(list []*block) []*block {
 	for _, b := range list {
 		b.release()

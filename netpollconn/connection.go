@@ -6,31 +6,34 @@ import (
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/cloudwego/netpoll"
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 type connection struct {
+	in reader // first, for the alignment of its 64-bit atomic
+
 	net.Conn
-	stream *stream.Stream // nil unless Conn is on one of Sluice's own transports
+	stream *engine.Conn // nil unless Conn is on one of Sluice's own transports
 	source source
 	events
 
-	in     reader
 	intake intake
 	out    writer
-	// Read and Write take these, so that they may be called as a net.Conn's are.
+	// loans is allocated apart, so that a lent block does not keep the connection alive.
+	loans *loans
+	// firstReader is spent by the first call of Reader, or by Close if that comes first.
+	firstReader sync.Once
+	// reading serializes Read, and writing Write and Flush, because a net.Conn
+	// allows concurrent calls. The other methods of in and out take no lock.
 	reading, writing      sync.Mutex
 	readLimit, writeLimit limit
 }
-
-// open keeps a connection's lent memory from the collector until it is closed.
-var open sync.Map
 
 // Wrap returns a netpoll.Connection that owns c. Any net.Conn works; bytes are
 // lent only by a *conn.Conn. The result also has the methods
@@ -46,28 +49,43 @@ func Wrap(c net.Conn) netpoll.Connection {
 }
 
 func newConnection(c net.Conn) *connection {
-	nc := &connection{Conn: c}
+	nc := &connection{Conn: c, loans: new(loans)}
 	if own, ok := c.(*conn.Conn); ok {
-		nc.stream = stream.Of(own)
+		nc.stream = engine.Of(own)
 	}
-	if nc.source = nc.stream; nc.stream == nil {
-		nc.source = newPump(c)
+	if nc.stream != nil {
+		nc.source = nc.stream
+	} else {
+		nc.source = newPrefetcher(c)
 	}
 	nc.in.conn, nc.out.conn = nc, nc
 	nc.intake.r = &nc.in
 	nc.readLimit.apply, nc.writeLimit.apply = nc.source.SetReadDeadline, c.SetWriteDeadline
-	open.Store(nc, nil)
 	return nc
 }
 
 func (c *connection) Unwrap() net.Conn       { return c.Conn }
-func (c *connection) Reader() netpoll.Reader { return &c.in }
 func (c *connection) Writer() netpoll.Writer { return &c.out }
+
+func (c *connection) Reader() netpoll.Reader {
+	c.firstReader.Do(func() {}) // from here on, the program may hold slices
+	return &c.in
+}
+
+// releaseUnusedReader ends the reader's loans if the program never asked for the
+// Reader. Such a program holds no slice, and has no Release to call. The
+// connection must be closed already, so that no Read blocks.
+func (c *connection) releaseUnusedReader() {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	c.firstReader.Do(func() { _ = c.in.Release() })
+}
 
 // fill waits until n bytes are buffered.
 func (c *connection) fill(n int) error {
 	c.readLimit.start()
-	for c.intake.want = n; c.in.buffered() < n; {
+	c.intake.want = n
+	for c.in.buffered() < n {
 		if err := c.source.Drain(&c.intake, n-c.in.buffered()); err != nil {
 			return translate(err, netpoll.ErrReadTimeout)
 		}
@@ -75,7 +93,8 @@ func (c *connection) fill(n int) error {
 	return nil
 }
 
-// Read ends with a bare io.EOF, as a net.Conn's must. Like netpoll's, it releases.
+// Read ends with a bare io.EOF, as a net.Conn's must. Like netpoll's, it calls
+// Release, which ends the slices that the Reader has returned.
 func (c *connection) Read(p []byte) (int, error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
@@ -89,7 +108,7 @@ func (c *connection) Read(p []byte) (int, error) {
 	return n, c.in.Release()
 }
 
-// Write flushes first.
+// Write flushes the Writer before it sends p.
 func (c *connection) Write(p []byte) (int, error) { return c.send(p) }
 
 func (c *connection) send(p []byte) (n int, err error) {
@@ -100,7 +119,8 @@ func (c *connection) send(p []byte) (n int, err error) {
 		return 0, translate(net.ErrClosed, nil)
 	}
 	c.writeLimit.start()
-	if err = c.out.flush(); err == nil && len(p) > 0 {
+	err = c.out.flush()
+	if err == nil && len(p) > 0 {
 		n, err = c.Conn.Write(p)
 	}
 	if err != nil {
@@ -164,7 +184,8 @@ func (l *limit) setDeadline(t time.Time) error {
 	return nil
 }
 
-// set ignores a closed connection, as netpoll does.
+// set applies the deadline, or the timeout if there is none. Like netpoll, it
+// ignores the error of a closed connection. The caller holds mu.
 func (l *limit) set(deadline time.Time) {
 	l.deadline = deadline
 	l.renews.Store(deadline.IsZero() && l.timeout > 0)
@@ -174,6 +195,7 @@ func (l *limit) set(deadline time.Time) {
 	_ = l.apply(deadline)
 }
 
+// start restarts the timeout, if there is one, before a wait.
 func (l *limit) start() {
 	if l.renews.Load() {
 		l.mu.Lock()

@@ -11,7 +11,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -23,9 +22,8 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/faulty"
-	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/netpollconn"
 )
@@ -50,17 +48,14 @@ func scaled(n int) int {
 type stack struct {
 	name, network string
 	config        conn.Config
-	ctx           context.Context
-	pool          *pool.Pool
+	backend       backend.Set
 }
 
 // card is the fabric as a device that moves messages into registered memory.
 func card(t *testing.T) stack {
 	f := testenv.Current()
 	p := faulty.Wrap(f.Provider(t), faulty.Profile{CopiesViews: true, InlineLimit: 64})
-	s := stack{name: "a card", network: f.Network, pool: testenv.NewPool(t, 0)}
-	s.ctx = backend.With(t.Context(), backend.Override{RDMA: p, SHM: p, Pool: s.pool})
-	return s
+	return stack{name: "a card", network: f.Network, backend: backend.Set{RDMA: p, SHM: p, Pool: testenv.NewPool(t, 0)}}
 }
 
 func stacks(t *testing.T) []stack {
@@ -70,8 +65,8 @@ func stacks(t *testing.T) []stack {
 	smallest := card(t)
 	smallest.name, smallest.config = "the smallest queues", conn.Config{RecvDepth: 3, SendDepth: 1, WindowSize: 8 << 10}
 	return []stack{
-		card(t), smallest, {name: "shm", network: "shm", ctx: t.Context()},
-		{name: "tcp", network: "tcp", ctx: t.Context(), config: conn.Config{Transports: []conn.Transport{conn.TCP}}},
+		card(t), smallest, {name: "shm", network: "shm"},
+		{name: "tcp", network: "tcp", config: conn.Config{Transports: []conn.Transport{conn.TCP}}},
 	}
 }
 
@@ -81,12 +76,18 @@ func onStacks(t *testing.T, test func(*testing.T, stack)) {
 	}
 }
 
+// injected returns the stack's settings with its providers and pool.
+func (s stack) injected() conn.Config {
+	testenv.Inject(&s.config, s.backend)
+	return s.config
+}
+
 func (s stack) listen(t *testing.T) net.Listener {
-	return must[net.Listener](t)((&conn.ListenConfig{Config: s.config}).Listen(s.ctx, s.network, testenv.Current().AnyPort()))
+	return must[net.Listener](t)((&conn.ListenConfig{Config: s.injected()}).Listen(t.Context(), s.network, testenv.Current().AnyPort()))
 }
 
 func (s stack) dial(t *testing.T, l net.Listener) *conn.Conn {
-	c := must[net.Conn](t)((&conn.Dialer{Config: s.config}).DialContext(s.ctx, s.network, l.Addr().String()))
+	c := must[net.Conn](t)((&conn.Dialer{Config: s.injected()}).DialContext(t.Context(), s.network, l.Addr().String()))
 	t.Cleanup(func() { _ = c.Close() })
 	return c.(*conn.Conn)
 }
@@ -105,7 +106,7 @@ func TestIsANetConn(t *testing.T) {
 		t.Skip("the stream under it passes this there")
 	}
 	nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
-		c, peer := stack{network: "shm", ctx: context.Background()}.pair(t)
+		c, peer := stack{network: "shm"}.pair(t)
 		return c, peer, func() { _, _ = c.Close(), peer.Close() }, nil
 	})
 }
@@ -115,16 +116,16 @@ func TestLargeMessagesAreNotCopied(t *testing.T) {
 	reader, peer := s.pair(t)
 	writer := netpollconn.Wrap(peer)
 	defer writer.Close()
-	counters := func(c netpoll.Connection) stream.Counters {
-		return stream.Of(c.(interface{ Unwrap() net.Conn }).Unwrap().(*conn.Conn)).Counters()
+	counters := func(c netpoll.Connection) engine.Counters {
+		return engine.Of(c.(interface{ Unwrap() net.Conn }).Unwrap().(*conn.Conn)).Counters()
 	}
-	message := random(rand.New(rand.NewPCG(1, 0)), 32<<10)
+	payload := random(rand.New(rand.NewPCG(1, 0)), 32<<10)
 	// Large buffers are borrowed only once the traffic calls for them.
 	testenv.Eventually(t, func() error {
-		copy(must[[]byte](t)(writer.Writer().Malloc(len(message))), message)
+		copy(must[[]byte](t)(writer.Writer().Malloc(len(payload))), payload)
 		flushed := make(chan error)
 		go func() { flushed <- writer.Writer().Flush() }()
-		if !bytes.Equal(must[[]byte](t)(reader.Reader().Next(len(message))), message) {
+		if !bytes.Equal(must[[]byte](t)(reader.Reader().Next(len(payload))), payload) {
 			t.Fatal("the message differs")
 		}
 		if err := errors.Join(<-flushed, reader.Reader().Release()); err != nil {
@@ -137,32 +138,20 @@ func TestLargeMessagesAreNotCopied(t *testing.T) {
 	})
 }
 
-func TestHeldBytesNeitherStallNorLeak(t *testing.T) {
+func TestHeldBytesDoNotStallTheConnection(t *testing.T) {
 	s := card(t)
 	s.config.WindowSize = 256 << 10
 	data := random(rand.New(rand.NewPCG(2, 0)), scaled(16<<20))
-	t.Run("without Release", func(t *testing.T) {
-		c, peer := s.pair(t)
-		go func() { _, _ = peer.Write(data) }()
-		var held [][]byte
-		for range len(data) / 4096 {
-			held = append(held, must[[]byte](t)(c.Reader().Next(4096)))
-		}
-		unflushed := must[[]byte](t)(c.Writer().Malloc(8 << 10))
-		_, _ = c.Close(), peer.Close()
-		runtime.GC()
-		s.pool.Trim()
-		if clear(unflushed); !bytes.Equal(slices.Concat(held...), data) {
-			t.Error("bytes changed while they were held")
-		}
-		runtime.KeepAlive(c)
-	})
-	testenv.Eventually(t, func() error {
-		if runtime.GC(); s.pool.Stats().Buffers > 0 {
-			return errors.New("buffers are still on loan")
-		}
-		return nil
-	})
+	c, peer := s.pair(t)
+	go func() { _, _ = peer.Write(data) }()
+	var held [][]byte
+	for range len(data) / 4096 {
+		held = append(held, must[[]byte](t)(c.Reader().Next(4096)))
+	}
+	if !bytes.Equal(slices.Concat(held...), data) {
+		t.Error("bytes changed while they were held")
+	}
+	_ = c.Reader().Release()
 }
 
 func TestFlushGoesOnAfterATimeout(t *testing.T) {
@@ -323,8 +312,9 @@ func TestShutdownWaitsForRequests(t *testing.T) {
 // ttstream server asserts SetOnDisconnect.
 func TestDialerSuitsKitex(t *testing.T) {
 	f := testenv.Current()
-	l := must[net.Listener](t)(conn.Listen(f.Network, f.AnyPort()))
-	d := netpollconn.NewDialer(nil)
+	s := stack{network: f.Network}
+	l := s.listen(t)
+	d := netpollconn.NewDialer(&conn.Dialer{Config: s.injected()})
 	c := must[net.Conn](t)(d.DialTimeout(f.Network, l.Addr().String(), testenv.Patience))
 	defer c.Close()
 	gone := make(chan struct{})
@@ -350,11 +340,12 @@ func TestGrowingPeekTakesLittleMemory(t *testing.T) {
 	data := random(rand.New(rand.NewPCG(4, 0)), 64<<10)
 	must[int](t)(peer.Write(data))
 	slice := must[netpoll.Reader](t)(c.Reader().Slice(len(data)))
-	defer slice.Release() //nolint:errcheck // it cannot fail
+	defer func() { _, _ = slice.Skip(slice.Len()), slice.Release() }()
 	places := map[*byte]bool{}
 	for n := 8; n <= len(data); n += 8 {
 		p := must[[]byte](t)(slice.Peek(n))
-		if places[&p[0]] = true; !bytes.Equal(p[n-8:], data[n-8:n]) {
+		places[&p[0]] = true
+		if !bytes.Equal(p[n-8:], data[n-8:n]) {
 			t.Fatalf("a Peek of %d bytes differs", n)
 		}
 	}

@@ -4,6 +4,7 @@ package netpollconn_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"flag"
 	"fmt"
@@ -59,10 +60,15 @@ func size(r *rand.Rand) int {
 	return r.IntN([]int{2, 30, 3000, 20 << 10, scaled(300 << 10)}[r.IntN(5)])
 }
 
+// Under the race detector, making the bytes would take longer than sending them.
+//
+//go:norace
 func random(r *rand.Rand, n int) []byte {
-	b := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{byte(r.Uint32()), byte(r.Uint32())}).Read(b)
-	return b
+	b, source := make([]byte, n+7), rand.NewPCG(r.Uint64(), 0)
+	for i := 0; i < n; i += 8 {
+		binary.LittleEndian.PutUint64(b[i:], source.Uint64())
+	}
+	return b[:n:n]
 }
 
 func describe(call string, p []byte, err error) string {
@@ -119,14 +125,16 @@ func TestReaderMatchesNetpoll(t *testing.T) {
 			defer peer.Close()
 			for len(data) > 0 {
 				n, err := peer.Write(data[:min(len(data), size(cuts))])
-				if data = data[n:]; err != nil {
+				data = data[n:]
+				if err != nil {
 					t.Error(err)
 					return
 				}
 			}
 		}()
 		var parts []netpoll.Reader
-		for err = nil; err == nil; {
+		err = nil
+		for err == nil {
 			switch n := size(r); r.IntN(12) {
 			case 0:
 				look()
@@ -134,7 +142,8 @@ func TestReaderMatchesNetpoll(t *testing.T) {
 			case 1:
 				look()
 				var part netpoll.Reader
-				if part, err = in.Slice(n); err == nil {
+				part, err = in.Slice(n)
+				if err == nil {
 					parts = append(parts, part)
 				}
 			default:

@@ -3,6 +3,8 @@
 // poller nor its buffers.
 //
 // On RDMA, a Reader lends large messages from the registered memory that they
-// arrived in, and Malloc returns registered memory that is sent as it is.
+// arrived in, and Malloc returns registered memory that is sent as it is. Close does
+// not end those slices: call Release, and Flush after a Malloc, even on a closed
+// connection, or the memory leaks and the process in the end stops lending.
 // docs/netpoll.md says when bytes are copied, and lists the differences from netpoll.
 package netpollconn

@@ -59,7 +59,8 @@ func (e *eventLoop) unlessStopped(f func()) bool {
 // Serve closes l, and returns nil after Shutdown.
 func (e *eventLoop) Serve(l net.Listener) error {
 	defer l.Close()
-	if !e.unlessStopped(func() { e.listeners[&l] = struct{}{} }) {
+	added := e.unlessStopped(func() { e.listeners[&l] = struct{}{} })
+	if !added {
 		return nil
 	}
 	for {
@@ -72,17 +73,20 @@ func (e *eventLoop) Serve(l net.Listener) error {
 			continue
 		}
 		if err != nil {
-			if e.unlessStopped(func() { delete(e.listeners, &l) }) {
+			running := e.unlessStopped(func() { delete(e.listeners, &l) })
+			if running {
 				return err
 			}
 			return nil
 		}
-		if !e.unlessStopped(func() { e.admit(c) }) {
+		admitted := e.unlessStopped(func() { e.admit(c) })
+		if !admitted {
 			_ = c.Close()
 		}
 	}
 }
 
+// admit starts to serve a connection. The caller holds mu.
 func (e *eventLoop) admit(accepted net.Conn) {
 	c := newConnection(accepted)
 	c.onRequest, c.onDisconnect, c.handling = e.onRequest, e.cfg.OnDisconnect, true
@@ -95,17 +99,19 @@ func (e *eventLoop) admit(accepted net.Conn) {
 	}}
 	e.conns[c] = struct{}{}
 	e.running.Add(1)
-	c.serving, c.greeted = true, make(chan struct{})
+	c.serving, c.connected = true, make(chan struct{})
 	c.source.OnInputEnd(c.peerEnded)
 	go func() {
-		if c.handle(func() { e.greet(c) }) {
+		stillOpen := c.handle(func() { e.runOnConnect(c) })
+		if stillOpen {
 			c.serve()
 		}
 	}()
 }
 
-func (e *eventLoop) greet(c *connection) {
-	defer close(c.greeted)
+// runOnConnect applies the timeouts, and calls OnPrepare and then OnConnect.
+func (e *eventLoop) runOnConnect(c *connection) {
+	defer close(c.connected)
 	_, _, _ = c.SetReadTimeout(e.cfg.ReadTimeout), c.SetWriteTimeout(e.cfg.WriteTimeout), c.SetIdleTimeout(e.cfg.IdleTimeout)
 	ctx := context.Background()
 	if e.cfg.OnPrepare != nil {

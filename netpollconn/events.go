@@ -7,17 +7,19 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/cloudwego/netpoll"
+	"go.uber.org/atomic"
 )
 
-// events is a connection's life. With an OnRequest, one goroutine calls it while
-// there is input, and closes the connection after the peer has.
+// events holds a connection's callbacks and their state. With an OnRequest, one
+// goroutine calls it while there is input, and closes the connection after the
+// peer has.
 type events struct {
 	inactive atomic.Bool
-	// greeted, if not nil, is closed after OnConnect, which OnDisconnect waits for.
-	greeted chan struct{}
+	// connected is closed after OnConnect, so that OnDisconnect comes later. It is
+	// nil unless an event loop accepted the connection.
+	connected chan struct{}
 
 	// mu guards the fields below.
 	mu           sync.Mutex
@@ -49,7 +51,8 @@ func (c *connection) SetOnRequest(f netpoll.OnRequest) error {
 		if f == nil {
 			return
 		}
-		if c.onRequest = f; !c.serving {
+		c.onRequest = f
+		if !c.serving {
 			c.serving = true
 			go c.serve()
 		}
@@ -69,9 +72,12 @@ func (c *connection) AddCloseCallback(f netpoll.CloseCallback) error {
 	return nil
 }
 
+// peerEnded runs when no more input can arrive.
 func (c *connection) peerEnded() {
-	if c.inactive.Store(true); c.greeted != nil {
-		<-c.greeted
+	c.inactive.Store(true)
+	c.loans.connectionEnded() // the program may drop the connection without a Close
+	if c.connected != nil {
+		<-c.connected
 	}
 	c.disconnected.Do(func() {
 		c.mu.Lock()
@@ -83,7 +89,7 @@ func (c *connection) peerEnded() {
 	})
 	// A loop with no OnRequest has nobody else to close its connections.
 	c.mu.Lock()
-	abandoned := c.greeted != nil && c.onRequest == nil
+	abandoned := c.connected != nil && c.onRequest == nil
 	c.mu.Unlock()
 	if abandoned {
 		_ = c.Close()
@@ -92,7 +98,8 @@ func (c *connection) peerEnded() {
 
 func (c *connection) context() context.Context { return cmp.Or(c.ctx, context.Background()) }
 
-// Close may be called any number of times.
+// Close may be called any number of times. The slices that the program holds stay
+// valid; see loans.
 func (c *connection) Close() (err error) {
 	c.mu.Lock()
 	first, handling := !c.closed, c.handling
@@ -102,10 +109,12 @@ func (c *connection) Close() (err error) {
 		return nil
 	}
 	c.inactive.Store(true)
-	if p, ok := c.source.(*pump); ok {
+	c.loans.connectionEnded()
+	if p, ok := c.source.(*prefetcher); ok {
 		p.close()
 	}
 	err = c.Conn.Close()
+	c.releaseUnusedReader()
 	if !handling {
 		c.finish()
 	}
@@ -119,10 +128,9 @@ func (c *connection) finish() {
 	for _, f := range slices.Backward(callbacks) {
 		c.guard(func() { _ = f(c) })
 	}
-	open.Delete(c)
 }
 
-// guard keeps a callback's panic from all but its own connection.
+// guard runs a callback. If that panics, it logs the panic and closes only this connection.
 func (c *connection) guard(f func()) {
 	defer func() {
 		if v := recover(); v != nil {
@@ -146,7 +154,11 @@ func (c *connection) serve() {
 		f, ctx, closed := c.onRequest, c.context(), c.closed
 		c.handling = !closed
 		c.mu.Unlock()
-		if closed || !c.handle(func() { _ = f(ctx, c) }) {
+		if closed {
+			return
+		}
+		stillOpen := c.handle(func() { _ = f(ctx, c) })
+		if !stillOpen {
 			return
 		}
 	}
@@ -154,9 +166,10 @@ func (c *connection) serve() {
 	_ = c.Close()
 }
 
-// handle runs f once handling is set, and reports whether the connection is still open.
+// handle runs a callback, and reports whether the connection is still open. The
+// caller has set handling, and handle clears it.
 func (c *connection) handle(f func()) (stillOpen bool) {
-	defer func() { // which runtime.Goexit runs too
+	defer func() { // deferred, so that it also runs if f calls runtime.Goexit
 		c.mu.Lock()
 		closed, due := c.closed, c.closeWhenIdle && c.drained()
 		c.handling = false

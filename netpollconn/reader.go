@@ -4,9 +4,9 @@ import (
 	"bytes"
 	"fmt"
 	"strings"
-	"sync/atomic"
 
 	"github.com/cloudwego/netpoll"
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
 )
@@ -15,16 +15,18 @@ import (
 type span struct {
 	bytes []byte
 	block *block
-	// owns says that it ends where the bytes of a heap block do, and may add to them.
+	// owns says that the span ends at the end of a heap block's used part, and is
+	// the only one that may append there.
 	owns bool
 }
 
 // A reader implements netpoll.Reader. Only Len may overlap with its other methods.
 type reader struct {
+	// size counts the bytes in spans. It is atomic for Len, and first for alignment.
+	size atomic.Int64
 	// conn is nil in the result of Slice, which has all its bytes from the start.
 	conn  *connection
 	spans fifo.Queue[span]
-	size  atomic.Int64
 	// spent keeps the blocks that the program may have slices of, until Release.
 	spent []*block
 }
@@ -55,7 +57,8 @@ func (r *reader) skip(n int, visit func(span)) {
 		s := r.spans.At(0)
 		part := min(n, len(s.bytes))
 		visit(span{bytes: s.bytes[:part:part], block: s.block})
-		if n, s.bytes = n-part, s.bytes[part:]; len(s.bytes) == 0 {
+		n, s.bytes = n-part, s.bytes[part:]
+		if len(s.bytes) == 0 {
 			r.spent = append(r.spent, r.spans.Pop().block)
 		}
 	}
@@ -76,14 +79,15 @@ func (r *reader) join(n, size int) {
 		s := r.spans.At(0)
 		part := min(n-len(first.bytes), len(s.bytes))
 		first.extend(s.bytes[:part])
-		if s.bytes = s.bytes[part:]; len(s.bytes) == 0 {
+		s.bytes = s.bytes[part:]
+		if len(s.bytes) == 0 {
 			r.spent = append(r.spent, r.spans.Pop().block)
 		}
 	}
 	r.spans.PushFront(first)
 }
 
-// extend needs room in a block that the span owns.
+// extend appends b. The span must own its block, and that must have room.
 func (s *span) extend(b []byte) {
 	mem := append(s.block.mem, b...)
 	s.block.mem, s.bytes = mem, mem[len(mem)-len(b)-len(s.bytes):]
@@ -184,7 +188,26 @@ func (r *reader) Slice(n int) (netpoll.Reader, error) {
 	return slice, r.Release()
 }
 
+// Release ends the slices that the reader has returned.
 func (r *reader) Release() error {
+	if r.conn != nil && r.conn.loans.ended.Load() {
+		r.copyLentSpans()
+	}
 	r.spent = releaseAll(r.spent)
 	return nil
+}
+
+// copyLentSpans moves the unread bytes of lent blocks to the heap. After the
+// connection has ended they may never be read, and their buffers would leak.
+func (r *reader) copyLentSpans() {
+	for i := range r.spans.Len() {
+		s := r.spans.At(i)
+		if s.block.lender == nil {
+			continue
+		}
+		copied := span{block: newBlock(len(s.bytes)), owns: true}
+		copied.extend(s.bytes)
+		r.spent = append(r.spent, s.block)
+		*s = copied
+	}
 }

@@ -6,13 +6,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
-// A source is a connection's input. The methods are those of stream.Stream.
+// A source is a connection's input. The methods are those of engine.Conn.
 type source interface {
-	Drain(to stream.Sink, want int) error
+	Drain(to engine.Sink, want int) error
 	AwaitArrival() error
 	Unread() int
 	OnInputEnd(func())
@@ -23,14 +23,14 @@ type source interface {
 type intake struct {
 	r *reader
 	// want is how many bytes the reader waits for, in all.
-	want  int
-	loans loans
+	want int
 }
 
-func (in *intake) MayKeep() bool { return !in.loans.full() }
+func (in *intake) MayKeep() bool { return in.r.conn.loans.mayLend(toReader) }
 
+// Keep takes ownership of buf, which holds b.
 func (in *intake) Keep(b []byte, buf pool.Buffer) {
-	in.r.spans.Push(span{bytes: b, block: in.loans.lend(buf)})
+	in.r.spans.Push(span{bytes: b, block: newLentBlock(buf, in.r.conn.loans)})
 	in.r.size.Add(int64(len(b)))
 }
 
@@ -55,9 +55,9 @@ func (in *intake) Copy(b []byte) {
 	r.size.Add(int64(len(b)))
 }
 
-// A pump is the source for any other net.Conn, such as the TCP fallback. Its
+// A prefetcher is the source for any other net.Conn, such as the TCP fallback. Its
 // goroutine reads ahead, since only that shows that the peer has gone.
-type pump struct {
+type prefetcher struct {
 	conn net.Conn
 
 	// mu guards the fields below, and changed is signalled when one of them does.
@@ -68,64 +68,69 @@ type pump struct {
 	deadline time.Time
 }
 
-// readAhead is how much may be unread before a pump waits.
+// readAhead is how much may be unread before a prefetcher waits.
 const readAhead = 64 << 10
 
-func newPump(c net.Conn) *pump {
-	p := &pump{conn: c}
+func newPrefetcher(c net.Conn) *prefetcher {
+	p := &prefetcher{conn: c}
 	p.changed.L = &p.mu
 	return p
 }
 
-// OnInputEnd starts the pump.
-func (p *pump) OnInputEnd(f func()) {
+// OnInputEnd starts the goroutine, which calls f when a read fails.
+func (p *prefetcher) OnInputEnd(f func()) {
 	go func() {
-		for buf := make([]byte, 16<<10); p.add(p.conn.Read, buf); {
+		buf := make([]byte, 16<<10)
+		for more := true; more; {
+			more = p.prefetch(buf)
 		}
 		f()
 	}()
 }
 
-func (p *pump) add(read func([]byte) (int, error), buf []byte) (more bool) {
-	n, err := read(buf)
+// prefetch reads once into buf, queues the bytes, and waits until there is room for more.
+func (p *prefetcher) prefetch(buf []byte) (more bool) {
+	n, err := p.conn.Read(buf)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.err == nil {
 		p.unread, p.err = append(p.unread, buf[:n]...), err
 	}
-	for p.changed.Broadcast(); len(p.unread) >= readAhead && p.err == nil; {
+	p.changed.Broadcast()
+	for len(p.unread) >= readAhead && p.err == nil {
 		p.changed.Wait()
 	}
 	return p.err == nil
 }
 
-func (p *pump) update(f func()) {
+func (p *prefetcher) update(f func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	f()
 	p.changed.Broadcast()
 }
 
-func (p *pump) close() { p.update(func() { p.unread, p.err = nil, net.ErrClosed }) }
+func (p *prefetcher) close() { p.update(func() { p.unread, p.err = nil, net.ErrClosed }) }
 
-func (p *pump) SetReadDeadline(t time.Time) error {
+func (p *prefetcher) SetReadDeadline(t time.Time) error {
 	p.update(func() { p.deadline = t })
 	return nil
 }
 
-func (p *pump) Unread() int {
+func (p *prefetcher) Unread() int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return len(p.unread)
 }
 
-func (p *pump) AwaitArrival() error {
+func (p *prefetcher) AwaitArrival() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.await(false)
 }
 
-func (p *pump) await(timed bool) error {
+// await waits for input, until the deadline if timed is set. The caller holds mu.
+func (p *prefetcher) await(timed bool) error {
 	for len(p.unread) == 0 {
 		switch left := time.Until(p.deadline); {
 		case p.err != nil:
@@ -143,7 +148,7 @@ func (p *pump) await(timed bool) error {
 	return nil
 }
 
-func (p *pump) Drain(to stream.Sink, _ int) error {
+func (p *prefetcher) Drain(to engine.Sink, _ int) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.await(true); err != nil {

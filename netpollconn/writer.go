@@ -3,17 +3,15 @@ package netpollconn
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 
 	"github.com/cloudwego/netpoll"
 
-	"github.com/sluice-rdma/sluice/internal/rcqp"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 // A writer implements netpoll.Writer. Its methods must not overlap, except that
-// Flush and the connection's Write take turns.
+// Flush and the connection's Write exclude each other.
 type writer struct {
 	conn *connection
 	// parts is what the next Flush sends, and size what MallocLen counts of it.
@@ -22,32 +20,33 @@ type writer struct {
 	// unsent is left from a Flush that timed out.
 	unsent []byte
 
-	// free is the rest of the newest block or frame. extends says that it
+	// free is the rest of the newest block or send buffer. extends says that it
 	// continues the last part.
 	free     []byte
 	extends  bool
 	blocks   []*block
-	frames   []*frame
+	buffers  []*sendBuffer
 	appended []*netpoll.LinkBuffer
 	// bulk says that the last Flush was too large for a small message.
 	bulk bool
-	// gathered keeps its room between flushes.
+	// gathered is the list for one vectored write. Its capacity is reused between flushes.
 	gathered [][]byte
 }
 
 type part struct {
 	bytes []byte
-	// frame is set if bytes is all that is used of it.
-	frame *frame
+	// buffer is set if bytes is the whole used part of it, which can then be sent in place.
+	buffer *sendBuffer
 	// flushed marks the bytes of an appended buffer that MallocLen does not count.
 	flushed bool
 }
 
-// A frame is registered memory. See loans.lend for its cleanup.
-type frame struct {
-	stream.Frame
-	cleanup runtime.Cleanup
-	// shared says that it holds several parts, and sent that the stream has it.
+// A sendBuffer is registered memory that Malloc lends to the program until the
+// next Flush. The writer owns it, unless the stream has taken it to send in place.
+type sendBuffer struct {
+	engine.Frame
+	// shared says that it holds several parts, so that it must be copied. sent says
+	// that the stream has taken it, and will release it.
 	shared, sent bool
 }
 
@@ -60,8 +59,8 @@ func (w *writer) Malloc(n int) ([]byte, error) {
 	if n > len(w.free) {
 		w.grow(n)
 	} else if !w.extends {
-		if last := len(w.frames) - 1; last >= 0 {
-			w.frames[last].shared = true
+		if last := len(w.buffers) - 1; last >= 0 {
+			w.buffers[last].shared = true
 		}
 		w.parts = append(w.parts, part{bytes: w.free[:0]})
 	}
@@ -75,12 +74,13 @@ func (w *writer) Malloc(n int) ([]byte, error) {
 // grow starts a part with room for n bytes. A small message is copied when it is
 // posted, so registered memory would save it nothing.
 func (w *writer) grow(n int) {
-	if s := w.conn.stream; s != nil && n <= stream.FrameSize && (w.bulk || w.size+n > rcqp.SmallSize) {
+	s, loans := w.conn.stream, w.conn.loans
+	if s != nil && n <= engine.FrameSize && (w.bulk || w.size+n > engine.SmallFrame) && loans.mayLend(toWriter) {
 		if registered, ok := s.NewFrame(); ok {
-			f := &frame{Frame: registered}
-			f.cleanup = runtime.AddCleanup(f, stream.Frame.Release, registered)
-			w.frames, w.free = append(w.frames, f), f.Bytes()
-			w.parts = append(w.parts, part{bytes: w.free[:0], frame: f})
+			f := &sendBuffer{Frame: registered}
+			loans.add(toWriter, 1)
+			w.buffers, w.free = append(w.buffers, f), f.Bytes()
+			w.parts = append(w.parts, part{bytes: w.free[:0], buffer: f})
 			return
 		}
 	}
@@ -147,9 +147,9 @@ func nodesOf(buf *netpoll.LinkBuffer) [][]byte {
 	}
 }
 
-// refer notes bytes that are sent from where they are, which may be one of the frames.
+// refer notes bytes that are sent from where they are, which may be in a send buffer.
 func (w *writer) refer(b []byte) part {
-	for _, f := range w.frames {
+	for _, f := range w.buffers {
 		f.shared = f.shared || f.Holds(b)
 	}
 	return part{bytes: b}
@@ -167,7 +167,7 @@ func (w *writer) split(n int) int {
 	if n > 0 {
 		p := &w.parts[i-1]
 		rest := p.bytes[len(p.bytes)-n:]
-		p.bytes, p.frame = p.bytes[:len(p.bytes)-n], nil
+		p.bytes, p.buffer = p.bytes[:len(p.bytes)-n], nil
 		w.parts = slices.Insert(w.parts, i, part{bytes: rest})
 	}
 	return i
@@ -189,7 +189,7 @@ func (w *writer) MallocAck(n int) error {
 		return fmt.Errorf("netpollconn: MallocAck cannot keep %d of %d bytes", n, w.size)
 	}
 	if last := len(w.parts) - 1; w.extends && w.size-n < len(w.parts[last].bytes) {
-		p := &w.parts[last] // it stays whole, so a frame can still go as it is
+		p := &w.parts[last] // it stays whole, so a send buffer can still go in place
 		p.bytes = p.bytes[:len(p.bytes)-(w.size-n)]
 		w.free = p.bytes[len(p.bytes):cap(p.bytes)]
 	} else {
@@ -208,13 +208,14 @@ func (w *writer) Flush() error {
 
 // flush keeps what it could not send, as netpoll does.
 func (w *writer) flush() (err error) {
-	w.bulk = w.size > rcqp.SmallSize
+	w.bulk = w.size > engine.SmallFrame
 	if len(w.unsent) > 0 {
 		w.gathered, w.unsent = append(w.gathered, w.unsent), nil
 	}
 	for _, p := range w.parts {
-		if f := p.frame; f != nil && !f.shared && err == nil {
-			if err = w.sendGathered(); err == nil {
+		if f := p.buffer; f != nil && !f.shared && err == nil {
+			err = w.sendGathered()
+			if err == nil {
 				var n int
 				n, err = w.conn.stream.WriteFrame(f.Frame, len(p.bytes))
 				p.bytes, f.sent = p.bytes[n:], err == nil
@@ -244,24 +245,27 @@ func (w *writer) sendGathered() error {
 	for ; sent < len(w.gathered) && n >= int64(len(w.gathered[sent])); sent++ {
 		n -= int64(len(w.gathered[sent]))
 	}
-	if w.gathered = slices.Delete(w.gathered, 0, sent); n > 0 {
+	w.gathered = slices.Delete(w.gathered, 0, sent)
+	if n > 0 {
 		w.gathered[0] = w.gathered[0][n:]
 	}
 	return err
 }
 
+// reset drops what was allocated, and so ends the slices that Malloc returned.
 func (w *writer) reset() {
 	for _, buf := range w.appended {
 		_ = buf.Close()
 	}
-	for _, f := range w.frames {
-		if f.cleanup.Stop(); !f.sent {
+	for _, f := range w.buffers {
+		if !f.sent {
 			f.Release()
 		}
+		w.conn.loans.add(toWriter, -1)
 	}
 	clear(w.parts)
-	clear(w.frames)
+	clear(w.buffers)
 	clear(w.gathered)
-	w.parts, w.frames, w.gathered, w.blocks = w.parts[:0], w.frames[:0], w.gathered[:0], releaseAll(w.blocks)
+	w.parts, w.buffers, w.gathered, w.blocks = w.parts[:0], w.buffers[:0], w.gathered[:0], releaseAll(w.blocks)
 	w.size, w.free, w.extends, w.appended = 0, nil, false, nil
 }

@@ -4,9 +4,13 @@
 //	import sluiceprom "github.com/sluice-rdma/sluice/prometheus"
 //
 //	prometheus.MustRegister(sluiceprom.NewCollector())
+//
+// Package rpc's calls have a collector of their own, [RPCCollector].
 package sluiceprom
 
 import (
+	"maps"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/sluice-rdma/sluice/conn"
@@ -52,12 +56,15 @@ var (
 	registered       = gauge("registered_bytes", "Pool memory that connections hold. Zero for TCP.", "transport")
 
 	fallbacks        = counter("fallbacks", "Transports that dials passed over.", "reason")
+	onTCP            = gauge("connections_on_tcp", "Open connections that have lost their RDMA path, and go on over TCP. Other metrics count them under rdma.")
+	switches         = counter("path_switches", "Changes of a connection's path, from RDMA to TCP or back.", "cause")
 	refused          = counter("connections_refused", "Requests on RDMA and shared memory that listeners turned away.")
 	completionErrors = counter("completion_errors", "Failed work requests. Only the first of each connection counts.", "status")
 
 	pinned        = gauge("pool_pinned_bytes", "Memory registered with RDMA devices.")
 	pinnedLimit   = gauge("pool_pinned_limit_bytes", "The limit on memory registered with RDMA devices.")
 	unpinned      = gauge("pool_unpinned_bytes", "Memory held for mempool.Get and for shared memory.")
+	rings         = gauge("ring_bytes", "Resident memory of the shared-memory rings that this process writes.")
 	unpinnedLimit = gauge("pool_unpinned_limit_bytes", "The limit on memory held for mempool.Get and for shared memory.")
 	buffers       = gauge("pool_buffers", "Buffers on loan, with those of connections.")
 	poolRefusals  = counter("pool_refusals", "Requests for memory that could not be met.")
@@ -66,14 +73,27 @@ var (
 // dialReasons are exported from zero, because rate() misses the first rise of a
 // series that starts at one. A reason that is not listed appears when it occurs.
 var dialReasons = []conn.Reason{
-	conn.Disabled, conn.Unlisted, conn.Unavailable, conn.NoMemory, conn.OtherUser, conn.Refused, conn.Silent,
+	conn.Disabled, conn.Unlisted, conn.Unavailable, conn.NoMemory, conn.OtherUser, conn.Refused, conn.Silent, conn.Unproven,
+}
+
+// switchCauses are exported from zero as well.
+var switchCauses = []conn.SwitchCause{conn.PathFailed, conn.PathSilent, conn.PeerLeft, conn.PathRestored}
+
+// withZeros returns counts with an entry for each of keys.
+func withZeros[K comparable](counts map[K]uint64, keys []K) map[K]uint64 {
+	all := map[K]uint64{}
+	for _, key := range keys {
+		all[key] = 0
+	}
+	maps.Copy(all, counts)
+	return all
 }
 
 func (collector) Describe(ch chan<- *prometheus.Desc) {
 	for _, m := range []metric{
 		opened, open, lost, bytesRead, bytesWritten, messagesSent, messagesReceived, creditStalls, windowStalls, registered,
-		fallbacks, refused, completionErrors,
-		pinned, pinnedLimit, unpinned, unpinnedLimit, buffers, poolRefusals,
+		fallbacks, onTCP, switches, refused, completionErrors,
+		pinned, pinnedLimit, unpinned, unpinnedLimit, rings, buffers, poolRefusals,
 	} {
 		ch <- m.desc
 	}
@@ -98,13 +118,12 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 		send(windowStalls, float64(sum.WindowStalls), name)
 		send(registered, float64(sum.RegisteredBytes), name)
 	}
-	for reason, n := range totals.Fallbacks {
+	for reason, n := range withZeros(totals.Fallbacks, dialReasons) {
 		send(fallbacks, float64(n), string(reason))
 	}
-	for _, reason := range dialReasons {
-		if _, sent := totals.Fallbacks[reason]; !sent {
-			send(fallbacks, 0, string(reason))
-		}
+	send(onTCP, float64(totals.Transports[conn.RDMA].OnTCP))
+	for cause, n := range withZeros(totals.Switches, switchCauses) {
+		send(switches, float64(n), string(cause))
 	}
 	send(refused, float64(totals.Refused))
 	for status, n := range totals.CompletionErrors {
@@ -116,6 +135,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	send(pinnedLimit, float64(pool.PinnedLimit))
 	send(unpinned, float64(pool.UnpinnedBytes))
 	send(unpinnedLimit, float64(pool.UnpinnedLimit))
+	send(rings, float64(pool.RingBytes))
 	send(buffers, float64(pool.Buffers))
 	send(poolRefusals, float64(pool.Refusals))
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/sluice-rdma/sluice/mempool"
 )
 
-// scrape returns each series as "name" or "name/label value". Its registry also
+// scrape returns each series as "name" or "name/label value", and of a histogram its count. Its registry also
 // checks that what is collected was described.
 func scrape(t *testing.T, c prometheus.Collector) map[string]float64 {
 	t.Helper()
@@ -33,7 +33,7 @@ func scrape(t *testing.T, c prometheus.Collector) map[string]float64 {
 			for _, label := range m.GetLabel() {
 				series += "/" + label.GetValue()
 			}
-			values[series] = m.GetCounter().GetValue() + m.GetGauge().GetValue()
+			values[series] = m.GetCounter().GetValue() + m.GetGauge().GetValue() + float64(m.GetHistogram().GetSampleCount())
 		}
 	}
 	return values
@@ -45,19 +45,20 @@ func TestEveryFieldHasItsMetric(t *testing.T) {
 		readTotals: func() conn.Totals {
 			return conn.Totals{
 				Transports: map[conn.Transport]conn.TransportTotals{conn.RDMA: {
-					Opened: 1, Open: 2, Lost: 3,
+					Opened: 1, Open: 2, Lost: 3, OnTCP: 21,
 					Stats: conn.Stats{
 						BytesRead: 4, BytesWritten: 5, CreditStalls: 6, WindowStalls: 7,
 						MessagesSent: 8, MessagesReceived: 9, RegisteredBytes: 10,
 					},
 				}},
 				Fallbacks:        map[conn.Reason]uint64{conn.Silent: 11, "added-later": 12},
+				Switches:         map[conn.SwitchCause]uint64{conn.PathFailed: 22, "added-later": 23},
 				Refused:          13,
 				CompletionErrors: map[string]uint64{"retry exceeded": 14},
 			}
 		},
 		readPool: func() mempool.Stats {
-			return mempool.Stats{PinnedBytes: 15, PinnedLimit: 16, UnpinnedBytes: 17, UnpinnedLimit: 18, Buffers: 19, Refusals: 20}
+			return mempool.Stats{PinnedBytes: 15, PinnedLimit: 16, UnpinnedBytes: 17, UnpinnedLimit: 18, Buffers: 19, Refusals: 20, RingBytes: 99}
 		},
 	}
 	want := map[string]float64{
@@ -79,12 +80,20 @@ func TestEveryFieldHasItsMetric(t *testing.T) {
 		"sluice_fallbacks_total/no-memory":              0,
 		"sluice_fallbacks_total/other-user":             0,
 		"sluice_fallbacks_total/refused":                0,
+		"sluice_fallbacks_total/unproven":               0,
+		"sluice_connections_on_tcp":                     21,
+		"sluice_path_switches_total/path-failed":        22,
+		"sluice_path_switches_total/added-later":        23,
+		"sluice_path_switches_total/path-silent":        0,
+		"sluice_path_switches_total/peer-left":          0,
+		"sluice_path_switches_total/path-restored":      0,
 		"sluice_connections_refused_total":              13,
 		"sluice_completion_errors_total/retry exceeded": 14,
 		"sluice_pool_pinned_bytes":                      15,
 		"sluice_pool_pinned_limit_bytes":                16,
 		"sluice_pool_unpinned_bytes":                    17,
 		"sluice_pool_unpinned_limit_bytes":              18,
+		"sluice_ring_bytes":                             99,
 		"sluice_pool_buffers":                           19,
 		"sluice_pool_refusals_total":                    20,
 	}

@@ -1,10 +1,9 @@
-package rpc_test
+package rpc
 
 import (
 	"testing"
 
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 func TestSizesInEveryForm(t *testing.T) {
@@ -13,9 +12,9 @@ func TestSizesInEveryForm(t *testing.T) {
 		if on.name != secure.name && !testenv.InVM() {
 			sizes = append(sizes, 4*kib-52, 64*kib-1, 256*kib, mib-1, mib, 2*mib+17)
 		}
-		trust := rpc.Config{TrustPeers: !testenv.ConfinesKeys()}
-		s := on.serve(t, &rpc.ServerConfig{Config: trust})
-		c := s.client(t, &rpc.ClientConfig{Config: trust})
+		trust := Config{TrustPeers: !testenv.ConfinesKeys()}
+		s := on.serve(t, &ServerConfig{Config: trust})
+		c := s.client(t, &ClientConfig{Config: trust})
 		var total uint64
 		for i, size := range sizes {
 			req := noise(byte(i), size)
@@ -29,7 +28,7 @@ func TestSizesInEveryForm(t *testing.T) {
 				total += 2 * uint64(size)
 			}
 		}
-		for _, st := range []rpc.Stats{c.Stats(), s.Stats()} {
+		for _, st := range []Stats{c.Stats(), s.Stats()} {
 			reads := on.name == fabric.name
 			if st.Calls != uint64(4*len(sizes)) || st.ReceivedByRead+st.ReceivedByStream != total || st.ReceivedByRead > 0 != reads || st.ReadOff == "" != reads {
 				t.Errorf("after %d bytes each way: %+v", total, st)

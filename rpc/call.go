@@ -16,56 +16,73 @@ type call struct {
 	plain   [1][]byte // request.Body in the plain form
 	buffers bool
 	into    segments
-	// name is method as bytes, and keeps its room.
+	// name is method as bytes. Its capacity is reused when the call is recycled.
 	name []byte
 
+	// answered was made for the client numbered owner. No other uses it, since that may be in
+	// another bubble of package testing/synctest.
 	answered chan struct{}
+	owner    uint64
 	reply    Reply
 	body     []byte
 	deferred bool
 	err      *Error
-	// counted says that the caller is among the session's woken.
+	// counted says that the session's woken counts this caller, who must call Done.
 	counted bool
 }
 
-var calls = sync.Pool{New: func() any { return &call{answered: make(chan struct{}, 1)} }}
+var calls = sync.Pool{New: func() any { return new(call) }}
 
-func newCall(method string) *call {
-	c := calls.Get().(*call)
-	c.method, c.name = method, append(c.name[:0], method...)
-	return c
+func (c *Client) newCall(method string) *call {
+	call := calls.Get().(*call)
+	if call.owner != c.number {
+		call.answered, call.owner = make(chan struct{}, 1), c.number
+	}
+	call.method, call.name = method, append(call.name[:0], method...)
+	return call
 }
 
 func (c *call) recycle() {
-	*c = call{answered: c.answered, name: c.name}
+	*c = call{answered: c.answered, owner: c.owner, name: c.name}
 	calls.Put(c)
 }
 
-// A slot is a call as the server counts it, which lasts until the server has
+// A slot is a call or a stream as the server counts it, which lasts until the server has
 // answered even if the caller has gone.
 type slot struct {
-	call *call // nil once it has been claimed or given up
-	cost int64
-	// pulling says that the caller has the answer, and is pulling its body.
+	// Both are nil once the reply has come, or the caller has given up.
+	call   *call
+	stream *Stream
+
+	budget *budget
+	cost   int64
+	// pulling says that the caller has the answer, and is pulling what goes with it.
 	pulling bool
+}
+
+// check says why a call cannot be made, or returns nil.
+func (s *clientSession) check(ctx context.Context, m *message, size int64) *Error {
+	switch {
+	case ctx.Err() != nil:
+		return interrupted(ctx)
+	case m.headerSize() > s.peer.maxHeader:
+		return errorf(ResourceExhausted, "the method, metadata and header are %d bytes, and the server's MaxHeaderSize is %d", m.headerSize(), s.peer.maxHeader)
+	case size > s.peer.maxBody:
+		return errorf(ResourceExhausted, "the request is %d bytes, and the server's MaxBodySize is %d", size, s.peer.maxBody)
+	}
+	return nil
 }
 
 // call makes one call. taken says whether it got as far as the connection.
 func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Error) {
-	if ctx.Err() != nil {
-		return false, interrupted(ctx).unsent()
-	}
 	c.reply, c.body, c.deferred, c.err = Reply{}, nil, false, nil
-	m := message{name: c.name, header: c.request.Header, metadata: appendMetadata(nil, outgoingMetadata(ctx))}
+	var m message
+	m.name, m.header, m.metadata = c.name, c.request.Header, appendMetadata(nil, outgoingMetadata(ctx))
 	body := segments(c.request.Body)
-	if size := m.headerSize(); size > s.peer.maxHeader {
-		return false, errorf(ResourceExhausted, "the method, metadata and header are %d bytes, and the server's MaxHeaderSize is %d", size, s.peer.maxHeader).unsent()
+	if err := s.check(ctx, &m, body.size()); err != nil {
+		return false, err.unsent()
 	}
-	if size := body.size(); size > s.peer.maxBody {
-		return false, errorf(ResourceExhausted, "the request is %d bytes, and the server's MaxBodySize is %d", size, s.peer.maxBody).unsent()
-	}
-	cost := costOf(m.headerSize(), body.size())
-	id, leads, err := s.admit(ctx, c, cost)
+	id, isReader, err := s.admit(ctx, slot{call: c, budget: s.callSlots, cost: costOf(m.headerSize(), body.size())})
 	if err != nil {
 		return false, err.unsent()
 	}
@@ -75,14 +92,16 @@ func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Err
 	}
 	flags, held := s.attach(&m, body)
 	if flags&flagDeferred != 0 {
-		defer s.closeSource(id, s.openSource(id, body, c.buffers), ctx.Done())
+		src := s.openSource(id, body, c.buffers)
+		defer s.closeSource(id, src, ctx.Done())
 	}
 	s.sendCall(flags, id, &m)
 	held.recycle()
-	if leads {
-		s.lead(c)
+	if isReader {
+		s.readOwnReply(c)
 	}
-	if !s.awaitAnswer(ctx, id, c) {
+	answered := s.awaitAnswer(ctx, id, c)
+	if !answered {
 		return true, interrupted(ctx)
 	}
 	if c.counted {
@@ -103,11 +122,13 @@ func costOf(header int, body int64) int64 {
 	return int64(header) + body
 }
 
-// admit waits for the server's limits, and gives the call its slot. leads says
-// that the caller now has the reader's role.
-func (s *clientSession) admit(ctx context.Context, c *call, cost int64) (id uint64, leads bool, err *Error) {
-	admitted := s.budget.tryTake(cost) || s.budget.take(cost, ctx.Done(), s.retired)
-	ready := admitted && (s.out.hasRoom(callBacklog) || s.out.awaitRoom(callBacklog, ctx.Done()))
+// admit waits for the server's limits, and gives the slot its id. isReader says
+// that the caller has taken the reader role.
+func (s *clientSession) admit(ctx context.Context, sl slot) (id uint64, isReader bool, err *Error) {
+	if err := sl.budget.take(ctx, sl.cost); err != nil {
+		return 0, false, err
+	}
+	ready := s.out.hasRoom(callQueueLimit) || s.out.awaitRoom(callQueueLimit, ctx.Done())
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -119,17 +140,28 @@ func (s *clientSession) admit(ctx context.Context, c *call, cost int64) (id uint
 		err = interrupted(ctx)
 	default:
 		s.lastID++
-		s.slots[s.lastID] = slot{call: c, cost: cost}
-		leads, s.reading = !s.reading, true
-		return s.lastID, leads, nil
+		s.slots[s.lastID] = sl
+		if sl.stream != nil {
+			sl.stream.id = s.lastID
+			s.addStream(sl.stream)
+		}
+		isReader, s.readerTaken = !s.readerTaken, true
+		return s.lastID, isReader, nil
 	}
-	if admitted {
-		s.budget.give(cost)
-	}
+	sl.budget.give(sl.cost)
 	return 0, false, err
 }
 
-// awaitAnswer reports false if it gave the call up.
+// endFlags returns those of the End that ctx has caused.
+func endFlags(ctx context.Context) frameFlags {
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
+		return flagExpired
+	}
+	return 0
+}
+
+// awaitAnswer waits for the reply. If ctx ends first, it cancels the call and
+// reports false.
 func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) bool {
 	done := ctx.Done()
 	if done == nil || len(c.answered) > 0 {
@@ -140,10 +172,6 @@ func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) boo
 	case <-c.answered:
 		return true
 	case <-done:
-	}
-	var flags frameFlags
-	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
-		flags = flagExpired
 	}
 	s.mu.Lock()
 	sl := s.slots[id]
@@ -156,12 +184,13 @@ func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) boo
 	sl.call = nil
 	s.slots[id] = sl
 	// Under the lock, so that the server hears of it before the slot's next call.
-	s.out.send(kindEnd, flags, id)
+	s.out.send(kindEnd, endFlags(ctx), id)
 	return false
 }
 
 func (s *clientSession) replyArrived(f frame) error {
-	m, err := parseMessage(f, s.cfg.MaxHeaderSize)
+	var m message
+	err := m.parse(f, s.cfg.MaxHeaderSize)
 	if err != nil {
 		return err
 	}
@@ -173,17 +202,24 @@ func (s *clientSession) replyArrived(f frame) error {
 		return violation("it answered a call that was not open")
 	}
 	c := sl.call
-	if c != nil && deferred {
-		s.slots[f.id] = slot{cost: sl.cost, pulling: true}
+	if (c != nil || sl.stream != nil) && deferred {
+		s.slots[f.id] = slot{budget: sl.budget, cost: sl.cost, pulling: true}
 	} else {
+		// The session may drain and end now, which must not hide how the stream ended.
+		delete(s.streams, f.id)
 		s.free(f.id, sl)
 	}
 	s.mu.Unlock()
+	if sl.stream != nil {
+		s.woke = true
+		sl.stream.replyArrived(statusOf(&m, f.flags), deferred)
+	}
 	if c == nil {
 		return nil
 	}
 	c.deferred = deferred
-	if err = s.takeReply(c, f.flags, &m); err != nil {
+	err = s.takeReply(c, f.flags, &m)
+	if err != nil {
 		c.err = unavailable(err)
 	}
 	c.counted = true
@@ -193,8 +229,8 @@ func (s *clientSession) replyArrived(f frame) error {
 }
 
 func (s *clientSession) takeReply(c *call, flags frameFlags, m *message) (err error) {
-	if m.word != 0 {
-		c.err = &Error{Code: Code(min(m.word, math.MaxUint32)), Message: string(m.name), notSent: flags&flagNotRun != 0}
+	c.err = statusOf(m, flags)
+	if c.err != nil {
 		return nil
 	}
 	c.reply.Size = m.size
@@ -210,45 +246,32 @@ func (s *clientSession) takeReply(c *call, flags frameFlags, m *message) (err er
 		var intact bool
 		if c.buffers {
 			intact, err = s.codec.decodeInto(c.into, m.chunk(flags))
+			s.stats.receivedByStream.Add(uint64(m.size))
 		} else {
-			c.body = make([]byte, m.size)
-			intact, err = s.codec.decode(c.body, m.chunk(flags))
+			c.body, intact, err = s.copyInline(m, flags)
 		}
-		if s.stats.receivedByStream.Add(uint64(m.size)); !intact {
+		if !intact {
 			c.err = errChecksum
 		}
 	}
 	return err
 }
 
-func (s *clientSession) pullReply(ctx context.Context, id uint64, c *call) *Error {
+func (s *clientSession) pullReply(ctx context.Context, id uint64, c *call) (err *Error) {
 	size := c.reply.Size
-	pullInto := func(dst segments) *Error {
-		defer s.finish(id)
-		return s.pullRange(ctx, id, size, 0, dst)
-	}
 	switch {
 	case c.err != nil:
 		s.finish(id)
 		return c.err
 	case c.buffers:
-		return pullInto(c.into.slice(0, size))
+		defer s.finish(id)
+		return s.pullRange(ctx, id, size, 0, c.into.slice(0, size))
 	}
-	// A plain call returns at once, and leaves the body to a READ that is in flight.
-	body := make([]byte, size)
-	if ctx.Done() == nil {
-		c.body = body
-		return pullInto(segments{body})
-	}
-	pulled := make(chan *Error, 1)
-	go func() { pulled <- pullInto(segments{body}) }()
-	select {
-	case err := <-pulled:
-		c.body = body
-		return err
-	case <-ctx.Done():
-		return interrupted(ctx)
-	}
+	c.body, err = detach(ctx, func() ([]byte, *Error) {
+		defer s.finish(id)
+		return s.pullPlain(ctx, id, size, new(loan))
+	})
+	return err
 }
 
 // finish tells the server that its reply is no longer needed.

@@ -1,4 +1,4 @@
-package rpc_test
+package rpc
 
 import (
 	"context"
@@ -6,13 +6,15 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 func TestConcurrentCalls(t *testing.T) {
@@ -81,25 +83,50 @@ func TestCallsFinishInAnyOrder(t *testing.T) {
 	})
 }
 
+// A manualDeadline reports a deadline that the test sets, and ends only when its
+// parent does. So a call with it is sent however slow the machine is.
+type manualDeadline struct {
+	context.Context
+	at *atomic.Time
+}
+
+func (c manualDeadline) Deadline() (time.Time, bool) { return c.at.Load(), true }
+
 func TestDeadlineReachesTheHandler(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
 		s := on.serve(t, nil)
 		c, g := s.client(t, nil), s.gate("wait")
-		for range 10 {
-			ctx := within(t, 20*time.Millisecond)
-			err := roundTrip(ctx, c, "wait", nil)
-			if !errors.Is(err, context.DeadlineExceeded) {
-				t.Fatalf("the call ended with %v", err)
-			}
-			if errors.Is(err, rpc.ErrNotSent) {
-				continue
-			}
+		// begin returns a call's outcome and its handler's context, whose deadline it checks.
+		begin := func(ctx manualDeadline) (<-chan error, context.Context) {
+			began, want := time.Now(), ctx.at.Load()
+			call := startCall(ctx, c, "wait", nil)
 			remote := await(t, g.entered)
-			await(t, remote.Done())
-			want, _ := ctx.Deadline()
-			if got, ok := remote.Deadline(); !ok || got.Before(want) || got.After(time.Now()) || !errors.Is(remote.Err(), context.DeadlineExceeded) {
-				t.Fatalf("the handler's deadline was %v after the caller's, and its context ended with %v", got.Sub(want), remote.Err())
+			got, ok := remote.Deadline()
+			if late := got.Sub(want); !ok || late < 0 || late > time.Since(began) {
+				t.Fatalf("the handler's deadline is %v, and the caller's %v", got, want)
 			}
+			return call, remote
+		}
+
+		// The caller never gives up, so only the server's own timer can end this call.
+		call, remote := begin(manualDeadline{context.Background(), atomic.NewTime(time.Now().Add(time.Millisecond))})
+		wantError(t, await(t, call), DeadlineExceeded, sent, "")
+		if !errors.Is(remote.Err(), context.DeadlineExceeded) {
+			t.Errorf("the handler's context ended with %v", remote.Err())
+		}
+
+		// If the caller's deadline passes first, the handler is left to its own, so
+		// that it does not see a cancellation.
+		parent, cancel := context.WithCancel(context.Background())
+		defer cancel()
+		ctx := manualDeadline{parent, atomic.NewTime(time.Now().Add(time.Hour))}
+		call, remote = begin(ctx)
+		ctx.at.Store(time.Now())
+		cancel()
+		wantError(t, await(t, call), Canceled, sent, "")
+		must(t, roundTrip(patient(t), c, "echo", nil)) // the server has read the call's end by now
+		if remote.Err() != nil {
+			t.Errorf("before its deadline, the handler's context ended with %v", remote.Err())
 		}
 	})
 }
@@ -119,14 +146,15 @@ func TestCancellationReachesTheHandler(t *testing.T) {
 		cause := errors.New("enough")
 		cancel(cause)
 		err := await(t, call)
-		if wantError(t, err, rpc.Canceled, sent, "enough"); !errors.Is(err, context.Canceled) || !errors.Is(err, cause) {
+		wantError(t, err, Canceled, sent, "enough")
+		if !errors.Is(err, context.Canceled) || !errors.Is(err, cause) {
 			t.Errorf("%v does not match its causes", err)
 		}
 		await(t, child.Done())
 		must(t, roundTrip(patient(t), c, "echo", nil))
 
-		wantError(t, roundTrip(ctx, c, "wait", nil), rpc.Canceled, notSent, "enough")
-		wantError(t, roundTrip(within(t, -1), c, "wait", nil), rpc.DeadlineExceeded, notSent, "")
+		wantError(t, roundTrip(ctx, c, "wait", nil), Canceled, notSent, "enough")
+		wantError(t, roundTrip(within(t, -1), c, "wait", nil), DeadlineExceeded, notSent, "")
 	})
 }
 
@@ -138,14 +166,14 @@ func TestCauseDoesNotMakeACallLookUnsent(t *testing.T) {
 	call := startCall(ctx, c, "wait", nil)
 	await(t, g.entered)
 	cancel(roundTrip(ctx, c, "missing", nil))
-	wantError(t, await(t, call), rpc.Canceled, sent, "")
+	wantError(t, await(t, call), Canceled, sent, "")
 }
 
 func TestMetadataHeaderAndPeer(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
 		s := on.serve(t, nil)
 		var local net.Addr
-		c := s.client(t, &rpc.ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		c := s.client(t, &ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
 			nc, err := on.dial(ctx, network, address)
 			if err == nil {
 				local = nc.LocalAddr()
@@ -156,27 +184,27 @@ func TestMetadataHeaderAndPeer(t *testing.T) {
 		g.open()
 		s.HandleFunc("forward", func(ctx context.Context, req []byte) ([]byte, error) { return c.Call(ctx, "see", req) })
 
-		ctx := rpc.WithMetadata(patient(t), rpc.Metadata{"a": "old", "": "no key"})
-		ctx = rpc.WithMetadata(ctx, rpc.Metadata{"a": "new", "\x00\xff": ""})
+		ctx := WithMetadata(patient(t), Metadata{"a": "old", "": "no key"})
+		ctx = WithMetadata(ctx, Metadata{"a": "new", "\x00\xff": ""})
 		must(t, roundTrip(ctx, c, "see", nil))
 		remote := await(t, g.entered)
-		if got := rpc.IncomingMetadata(remote); !maps.Equal(got, rpc.Metadata{"a": "new", "": "no key", "\x00\xff": ""}) {
+		if got := IncomingMetadata(remote); !maps.Equal(got, Metadata{"a": "new", "": "no key", "\x00\xff": ""}) {
 			t.Errorf("the handler got the metadata %q", got)
 		}
-		if got := rpc.PeerAddr(remote); got.String() != local.String() {
+		if got := PeerAddr(remote); got.String() != local.String() {
 			t.Errorf("the handler's peer is %v, want %v", got, local)
 		}
 		if remote.Err() == nil {
 			t.Error("a handler's context outlived its call")
 		}
 		must(t, roundTrip(ctx, c, "forward", nil))
-		if got := rpc.IncomingMetadata(await(t, g.entered)); got != nil {
+		if got := IncomingMetadata(await(t, g.entered)); got != nil {
 			t.Errorf("the metadata %q was passed on", got)
 		}
-		if rpc.PeerAddr(ctx) != nil || rpc.IncomingMetadata(ctx) != nil {
+		if PeerAddr(ctx) != nil || IncomingMetadata(ctx) != nil {
 			t.Error("a caller's context looks like a handler's")
 		}
-		reply, err := c.CallBuffers(ctx, "echo-buffers", rpc.Message{Header: []byte("head")}, nil)
+		reply, err := c.CallBuffers(ctx, "echo-buffers", Message{Header: []byte("head")}, nil)
 		if err != nil || string(reply.Header) != "head" || reply.Size != 0 {
 			t.Errorf("got %+v, %v", reply, err)
 		}
@@ -187,61 +215,62 @@ func TestStatusCrossesTheWire(t *testing.T) {
 	s := fabric.serve(t, nil)
 	c := s.client(t, nil)
 	unsent := roundTrip(patient(t), c, "missing", nil)
-	wantError(t, unsent, rpc.Unimplemented, notSent, `"missing"`)
+	wantError(t, unsent, Unimplemented, notSent, `"missing"`)
 	for _, tc := range []struct {
 		err  error
-		code rpc.Code
+		code Code
 		text string
 	}{
-		{rpc.Errorf(rpc.NotFound, "no key %d", 7), rpc.NotFound, "rpc: not found: no key 7"},
-		{rpc.Errorf(1<<32-1, "own"), 1<<32 - 1, "code 4294967295: own"},
-		{rpc.Errorf(rpc.OK, "still an error"), rpc.Unknown, "still an error"},
-		{fmt.Errorf("opening: %w", rpc.Errorf(rpc.PermissionDenied, "no")), rpc.PermissionDenied, "opening"},
-		{errors.New("plain"), rpc.Unknown, "plain"},
-		{errors.New(string(make([]byte, 200*kib))), rpc.Unknown, "\x00"},
-		{context.Canceled, rpc.Canceled, ""},
-		{context.DeadlineExceeded, rpc.DeadlineExceeded, ""},
-		{(*rpc.Error)(nil), rpc.Internal, "*rpc.Error"},
-		{unsent, rpc.Unimplemented, "missing"}, // this handler did run
+		{Errorf(NotFound, "no key %d", 7), NotFound, "rpc: not found: no key 7"},
+		{Errorf(1<<32-1, "own"), 1<<32 - 1, "code 4294967295: own"},
+		{Errorf(OK, "still an error"), Unknown, "still an error"},
+		{fmt.Errorf("opening: %w", Errorf(PermissionDenied, "no")), PermissionDenied, "opening"},
+		{errors.New("plain"), Unknown, "plain"},
+		{errors.New(string(make([]byte, 200*kib))), Unknown, "\x00"},
+		{context.Canceled, Canceled, ""},
+		{context.DeadlineExceeded, DeadlineExceeded, ""},
+		{(*Error)(nil), Internal, "*rpc.Error"},
+		{unsent, Unimplemented, "missing"}, // this handler did run
 	} {
 		s.HandleFunc("fail", func(context.Context, []byte) ([]byte, error) { return []byte("ignored"), tc.err })
 		reply, err := c.Call(patient(t), "fail", nil)
-		if wantError(t, err, tc.code, sent, tc.text); reply != nil || rpc.CodeOf(err) != tc.code {
-			t.Errorf("got %q with the code %v", reply, rpc.CodeOf(err))
+		wantError(t, err, tc.code, sent, tc.text)
+		if reply != nil || CodeOf(err) != tc.code {
+			t.Errorf("got %q with the code %v", reply, CodeOf(err))
 		}
 	}
 	s.HandleFunc("fail", nil)
-	wantError(t, roundTrip(patient(t), c, "fail", make([]byte, mib)), rpc.Unimplemented, notSent, `"fail"`)
+	wantError(t, roundTrip(patient(t), c, "fail", make([]byte, mib)), Unimplemented, notSent, `"fail"`)
 }
 
 func TestInterceptors(t *testing.T) {
 	type userKey struct{}
-	s := fabric.serve(t, &rpc.ServerConfig{Config: rpc.Config{Interceptor: func(ctx context.Context, method string, next func(context.Context) error) error {
-		user := rpc.IncomingMetadata(ctx)["user"]
+	s := fabric.serve(t, &ServerConfig{Config: Config{Interceptor: func(ctx context.Context, method string, next func(context.Context) error) error {
+		user := IncomingMetadata(ctx)["user"]
 		if method == "secret" {
-			return rpc.Errorf(rpc.PermissionDenied, "not for %s", user)
+			return Errorf(PermissionDenied, "not for %s", user)
 		}
 		return errors.Join(next(context.WithValue(ctx, userKey{}, user)), ctx.Err())
 	}}})
 	errLocal := errors.New("refused here")
-	var codes []rpc.Code
-	c := s.client(t, &rpc.ClientConfig{Config: rpc.Config{Interceptor: func(ctx context.Context, method string, next func(context.Context) error) error {
+	var codes []Code
+	c := s.client(t, &ClientConfig{Config: Config{Interceptor: func(ctx context.Context, method string, next func(context.Context) error) error {
 		if method == "local" {
 			return errLocal
 		}
-		err := next(rpc.WithMetadata(ctx, rpc.Metadata{"user": "ada"}))
-		codes = append(codes, rpc.CodeOf(err))
+		err := next(WithMetadata(ctx, Metadata{"user": "ada"}))
+		codes = append(codes, CodeOf(err))
 		return err
 	}}})
 	secret, see := s.gate("secret"), s.gate("see")
 	see.open()
 	must(t, roundTrip(patient(t), c, "see", nil))
-	if ctx := await(t, see.entered); ctx.Value(userKey{}) != "ada" || rpc.PeerAddr(ctx) == nil {
+	if ctx := await(t, see.entered); ctx.Value(userKey{}) != "ada" || PeerAddr(ctx) == nil {
 		t.Error("the handler did not get the interceptor's context")
 	}
 	must(t, roundTripBuffers(patient(t), c, "echo-buffers", noise(1, 10)))
 	must(t, roundTripBuffers(patient(t), c, "echo-buffers", noise(1, 300*kib)))
-	wantError(t, roundTrip(patient(t), c, "secret", make([]byte, mib)), rpc.PermissionDenied, sent, "not for ada")
+	wantError(t, roundTrip(patient(t), c, "secret", make([]byte, mib)), PermissionDenied, sent, "not for ada")
 	if err := roundTrip(patient(t), c, "local", nil); !errors.Is(err, errLocal) {
 		t.Errorf("got %v", err)
 	}
@@ -253,28 +282,28 @@ func TestInterceptors(t *testing.T) {
 // A cancelled caller no longer serves its body, whatever context the handler has.
 func TestPullEndsWithItsCallUnderADetachedContext(t *testing.T) {
 	entered, pulled := make(chan context.Context, 1), make(chan error, 1)
-	s := fabric.serve(t, &rpc.ServerConfig{Config: rpc.Config{Interceptor: func(ctx context.Context, _ string, next func(context.Context) error) error {
+	s := fabric.serve(t, &ServerConfig{Config: Config{Interceptor: func(ctx context.Context, _ string, next func(context.Context) error) error {
 		entered <- ctx
 		return next(context.WithoutCancel(ctx))
 	}}})
 	gone := make(chan struct{})
-	s.HandleBuffers("late", func(_ context.Context, req *rpc.Request) (rpc.Response, error) {
+	s.HandleBuffers("late", func(_ context.Context, req *Request) (Response, error) {
 		<-gone
 		pulled <- req.Pull(0, make([]byte, req.Size))
-		return rpc.Response{}, nil
+		return Response{}, nil
 	})
 	ctx, cancel := context.WithCancel(patient(t))
 	call := startCall(ctx, s.client(t, nil), "late", make([]byte, mib))
 	await(t, entered)
 	cancel()
-	wantError(t, await(t, call), rpc.Canceled, sent, "")
+	wantError(t, await(t, call), Canceled, sent, "")
 	close(gone)
-	wantError(t, await(t, pulled), rpc.Canceled, sent, "")
+	wantError(t, await(t, pulled), Canceled, sent, "")
 }
 
 func TestCancellingAtAnyMomentSparesOtherCalls(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
-		c := on.serve(t, &rpc.ServerConfig{MaxCalls: 3}).client(t, nil)
+		c := on.serve(t, &ServerConfig{MaxCalls: 3}).client(t, nil)
 		rounds := 40
 		if testenv.InVM() {
 			rounds = 10
@@ -286,7 +315,7 @@ func TestCancellingAtAnyMomentSparesOtherCalls(t *testing.T) {
 				for n := range rounds {
 					ctx, cancel := context.WithCancel(context.Background())
 					time.AfterFunc(time.Duration(n*n)*10*time.Millisecond/time.Duration(rounds*rounds), cancel)
-					if err := roundTrip(ctx, c, "echo", req); err != nil && rpc.CodeOf(err) != rpc.Canceled {
+					if err := roundTrip(ctx, c, "echo", req); err != nil && CodeOf(err) != Canceled {
 						t.Errorf("a cancelled call of %d bytes: %v", size, err)
 					}
 					if err := roundTrip(patient(t), c, "echo", req[:min(size, 64)]); err != nil {
@@ -304,16 +333,60 @@ func TestSmallCallAllocations(t *testing.T) {
 	if race.Enabled {
 		t.Skip("the race detector allocates")
 	}
-	runs := 300
+	runs := 100
 	if testenv.InVM() {
-		runs = 30
+		runs = 15
 	}
 	for _, on := range []carrier{fabric, tcp} {
 		s := on.serve(t, nil)
 		c, req, ctx := s.client(t, nil), noise(1, 64), patient(t)
 		call := func() { must(t, roundTrip(ctx, c, "echo", req)) }
-		if n := testing.AllocsPerRun(runs, call); n > 4 {
+		if n := testenv.Allocs(runs, call); n > 4 {
 			t.Errorf("on %s, a small call makes %v allocations", on.name, n)
 		}
+	}
+}
+
+func TestSmallCallAllocatesLittleBesidesItsBodies(t *testing.T) {
+	if race.Enabled {
+		t.Skip("the race detector allocates")
+	}
+	const calls, size = 1000, 64
+	c, req, ctx := fabric.serve(t, nil).client(t, nil), noise(1, size), patient(t)
+	batch := func() {
+		for range calls {
+			must(t, roundTrip(ctx, c, "echo", req))
+		}
+	}
+	batch()
+	if besides := allocatedBy(batch)/calls - 2*size; besides > 256 {
+		t.Errorf("a call allocates %d bytes besides its two bodies", besides)
+	}
+}
+
+func TestWhatAHandlerKeepsStaysItsOwn(t *testing.T) {
+	s := fabric.serve(t, nil)
+	var mu sync.Mutex // the race detector cannot see that the calls take turns
+	var oldCtx context.Context
+	var oldReq *Request
+	s.HandleBuffers("keep", func(ctx context.Context, req *Request) (Response, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if oldCtx == nil {
+			oldCtx, oldReq = ctx, req
+			return Response{}, nil
+		}
+		if id, size := IncomingMetadata(oldCtx)["call"], InfoOf(oldCtx).RequestSize; id != "1" || size != 1 || oldCtx.Err() == nil {
+			t.Errorf("the first call's context is that of call %q with %d bytes, and has the error %v", id, size, oldCtx.Err())
+		}
+		wantError(t, Reserve(oldCtx, 1), FailedPrecondition, sent, "after its handler returned")
+		wantError(t, oldReq.Pull(0, make([]byte, 1)), InvalidArgument, sent, "after its handler returned")
+		return Response{}, nil
+	})
+	c := s.client(t, nil)
+	for i := 1; i <= 20; i++ {
+		ctx := WithMetadata(patient(t), Metadata{"call": strconv.Itoa(i)})
+		_, err := c.Call(ctx, "keep", make([]byte, i))
+		must(t, err)
 	}
 }

@@ -1,4 +1,4 @@
-package rpc_test
+package rpc
 
 import (
 	"bytes"
@@ -11,13 +11,13 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 // A pipeListener makes connections with no buffer at all.
@@ -66,9 +66,9 @@ func pipe() carrier {
 // each write but the handshake, and returns what to send. in may change what was read.
 type tap struct {
 	net.Conn
-	out     func([]byte) []byte
-	in      func([]byte)
-	greeted bool
+	out         func([]byte) []byte
+	in          func([]byte)
+	prefaceSent bool
 }
 
 func tapped(on carrier, out func([]byte) []byte, in func([]byte)) dialFunc {
@@ -80,10 +80,10 @@ func tapped(on carrier, out func([]byte) []byte, in func([]byte)) dialFunc {
 
 func (c *tap) Write(b []byte) (int, error) {
 	n := len(b)
-	if c.greeted && c.out != nil {
+	if c.prefaceSent && c.out != nil {
 		b = c.out(bytes.Clone(b))
 	}
-	c.greeted = true
+	c.prefaceSent = true
 	_, err := c.Conn.Write(b)
 	return n, err
 }
@@ -133,7 +133,7 @@ func TestInputOneByteAtATime(t *testing.T) {
 	s := pipe().serve(t, nil)
 	nc, err := s.on.dial(patient(t), "", "")
 	must(t, err)
-	c := rpc.NewClient(trickle{nc}, nil)
+	c := NewClient(trickle{nc}, nil)
 	defer c.Close()
 	for _, size := range []int{0, 100, 5 * kib} {
 		must(t, roundTrip(patient(t), c, "echo", noise(1, size)))
@@ -145,7 +145,7 @@ func TestWritesAreBatched(t *testing.T) {
 	var writes atomic.Int32
 	proceed := make(chan struct{})
 	c := pipe().serve(t, nil)
-	client := c.client(t, &rpc.ClientConfig{Dial: tapped(c.on, func(b []byte) []byte {
+	client := c.client(t, &ClientConfig{Dial: tapped(c.on, func(b []byte) []byte {
 		<-proceed
 		writes.Add(1)
 		return b
@@ -174,13 +174,17 @@ func TestSmallCallPassesAStreamedBody(t *testing.T) {
 	s.HandleFunc("put", func(context.Context, []byte) ([]byte, error) { return nil, nil })
 	streaming, proceed := make(chan struct{}), make(chan struct{})
 	var chunks, ahead atomic.Int32
-	c := s.client(t, &rpc.ClientConfig{Dial: tapped(s.on, func(b []byte) []byte {
+	c := s.client(t, &ClientConfig{Dial: tapped(s.on, func(b []byte) []byte {
 		for kind := range frames(b) {
-			if kind == callFrame {
+			switch kind {
+			case callFrame:
 				ahead.Store(chunks.Load())
-			} else if kind == dataFrame && chunks.Add(1) == 1 {
-				close(streaming)
-				<-proceed
+			case dataFrame:
+				n := chunks.Inc()
+				if n == 1 {
+					close(streaming)
+					<-proceed
+				}
 			}
 		}
 		return b
@@ -208,10 +212,10 @@ func TestSmallCallPassesAHalfPulledBody(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
 		s := on.serve(t, nil)
 		c := s.client(t, nil)
-		s.HandleBuffers("halves", func(ctx context.Context, req *rpc.Request) (rpc.Response, error) {
+		s.HandleBuffers("halves", func(ctx context.Context, req *Request) (Response, error) {
 			body, half := make([]byte, req.Size), req.Size/2
 			err := errors.Join(req.Pull(0, body[:half]), roundTrip(ctx, c, "echo", []byte{1}), req.Pull(half, body[half:]))
-			return rpc.Response{Body: [][]byte{body}}, err
+			return Response{Body: [][]byte{body}}, err
 		})
 		must(t, roundTripBuffers(patient(t), c, "halves", noise(1, 600*kib)))
 	})
@@ -221,7 +225,7 @@ const foreign = "not a Sluice RPC peer"
 
 func TestDialOfAForeignServer(t *testing.T) {
 	dial := func(ctx context.Context, on carrier, address string, stall time.Duration) error {
-		c, err := rpc.Dial(ctx, on.network, address, &rpc.ClientConfig{Config: rpc.Config{StallTimeout: stall}, Dial: on.dial})
+		c, err := Dial(ctx, on.network, address, &ClientConfig{Config: Config{StallTimeout: stall}, Dial: on.dial})
 		if err == nil {
 			_ = c.Close()
 		}
@@ -229,25 +233,25 @@ func TestDialOfAForeignServer(t *testing.T) {
 	}
 	web := httptest.NewServer(http.NotFoundHandler())
 	defer web.Close()
-	wantError(t, dial(patient(t), tcp, web.Listener.Addr().String(), time.Hour), rpc.Unavailable, notSent, foreign+`; check the address, and that both ends or neither use TLS (it sent "HTTP/1.1 400`)
-	wantError(t, dial(patient(t), fabric, secure.serve(t, nil).address, time.Hour), rpc.Unavailable, notSent, foreign)
-	wantError(t, dial(patient(t), secure, fabric.serve(t, nil).address, time.Hour), rpc.Unavailable, notSent, "TLS handshake")
+	wantError(t, dial(patient(t), tcp, web.Listener.Addr().String(), time.Hour), Unavailable, notSent, foreign+`; check the address, and that both ends or neither use TLS (it sent "HTTP/1.1 400`)
+	wantError(t, dial(patient(t), fabric, secure.serve(t, nil).address, time.Hour), Unavailable, notSent, foreign)
+	wantError(t, dial(patient(t), secure, fabric.serve(t, nil).address, time.Hour), Unavailable, notSent, "TLS handshake")
 
 	silent, err := net.Listen("tcp", tcp.anyPort)
 	must(t, err)
 	defer silent.Close()
-	wantError(t, dial(patient(t), tcp, silent.Addr().String(), 20*time.Millisecond), rpc.Unavailable, notSent, foreign)
+	wantError(t, dial(patient(t), tcp, silent.Addr().String(), 20*time.Millisecond), Unavailable, notSent, foreign)
 	nc, err := net.Dial("tcp", silent.Addr().String())
 	must(t, err)
-	c := rpc.NewClient(nc, nil)
+	c := NewClient(nc, nil)
 	defer c.Close()
-	wantError(t, roundTrip(within(t, 20*time.Millisecond), c, "echo", nil), rpc.DeadlineExceeded, notSent, "may not be a Sluice RPC server")
+	wantError(t, roundTrip(within(t, 20*time.Millisecond), c, "echo", nil), DeadlineExceeded, notSent, "may not be a Sluice RPC server")
 
 	near, far := net.Pipe()
 	must(t, far.Close())
-	c = rpc.NewClient(near, nil)
+	c = NewClient(near, nil)
 	defer c.Close()
-	wantError(t, roundTrip(patient(t), c, "echo", nil), rpc.Unavailable, notSent, "handshake")
+	wantError(t, roundTrip(patient(t), c, "echo", nil), Unavailable, notSent, "handshake")
 }
 
 func TestForeignClients(t *testing.T) {
@@ -259,7 +263,7 @@ func TestForeignClients(t *testing.T) {
 	}
 	must(t, roundTrip(patient(t), s.client(t, nil), "echo", nil))
 
-	silent, err := net.Dial("tcp", tcp.serve(t, &rpc.ServerConfig{Config: rpc.Config{StallTimeout: 20 * time.Millisecond}}).address)
+	silent, err := net.Dial("tcp", tcp.serve(t, &ServerConfig{Config: Config{StallTimeout: 20 * time.Millisecond}}).address)
 	if err == nil { // the reset can beat the dial
 		defer silent.Close()
 		must(t, silent.SetDeadline(time.Now().Add(testenv.Patience)))

@@ -7,10 +7,12 @@ import (
 	"math/rand/v2"
 	"net"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/coarse"
 )
 
 // The pause after a failed dial doubles from minBackoff to maxBackoff.
@@ -23,9 +25,12 @@ var errClientClosed = unavailable(fmt.Errorf("the client is closed (%w)", net.Er
 
 // A Client makes calls on one connection at a time. It is safe for concurrent use.
 type Client struct {
+	stats counters // first, for the alignment of its 64-bit atomics
+
 	cfg     ClientConfig
+	number  uint64
+	clock   *coarse.Clock
 	invalid error
-	stats   counters
 	// dial is nil for a client that cannot reconnect.
 	dial    func(context.Context) (net.Conn, error)
 	life    context.Context
@@ -47,8 +52,10 @@ type redial struct {
 	err  *Error
 }
 
+var lastClient atomic.Uint64
+
 func newClient(cfg *ClientConfig) *Client {
-	c := &Client{sessions: map[*clientSession]struct{}{}}
+	c := &Client{number: lastClient.Inc(), clock: coarse.New(tickPeriod), sessions: map[*clientSession]struct{}{}}
 	c.cfg, c.invalid = completeClientConfig(cfg)
 	c.life, c.close = context.WithCancel(context.Background())
 	return c
@@ -59,7 +66,8 @@ func newClient(cfg *ClientConfig) *Client {
 //
 // When the connection is lost, the calls on it fail, and none is ever sent again.
 // The next call dials anew, after a pause of up to two seconds if dials have been
-// failing, and fails with [ErrNotSent] if that dial does.
+// failing, and fails with [ErrNotSent] if that dial does. [ClientConfig.WaitForServer]
+// makes both Dial and the calls patient instead.
 func Dial(ctx context.Context, network, address string, cfg *ClientConfig) (*Client, error) {
 	c := newClient(cfg)
 	if c.invalid != nil {
@@ -70,9 +78,12 @@ func Dial(ctx context.Context, network, address string, cfg *ClientConfig) (*Cli
 		dial = conn.DialContext
 	}
 	c.dial = func(ctx context.Context) (net.Conn, error) { return dial(ctx, network, address) }
+	if c.cfg.WaitForServer {
+		return c, nil
+	}
 	if err := c.connect(ctx); err != nil {
 		_ = c.Close()
-		return nil, err
+		return nil, err.public()
 	}
 	return c, nil
 }
@@ -128,10 +139,11 @@ func (c *Client) connect(ctx context.Context) *Error {
 	return nil
 }
 
-// session returns a session that took calls a moment ago.
+// session returns the current session, and dials again if that is unusable. The
+// session may still fail before the caller uses it.
 func (c *Client) session(ctx context.Context) (*clientSession, *Error) {
 	s := c.current.Load()
-	if s.usable.Load() {
+	if s != nil && s.usable.Load() {
 		return s, nil
 	}
 	if c.life.Err() != nil {
@@ -141,7 +153,8 @@ func (c *Client) session(ctx context.Context) (*clientSession, *Error) {
 		return s, s.awaitHandshake(ctx)
 	}
 	c.mu.Lock()
-	if s = c.current.Load(); s.usable.Load() {
+	s = c.current.Load()
+	if s != nil && s.usable.Load() {
 		c.mu.Unlock()
 		return s, nil
 	}
@@ -153,7 +166,10 @@ func (c *Client) session(ctx context.Context) (*clientSession, *Error) {
 	c.mu.Unlock()
 	select {
 	case <-attempt.done:
-		return c.current.Load(), attempt.err
+		if attempt.err != nil {
+			return nil, attempt.err
+		}
+		return c.current.Load(), nil
 	case <-ctx.Done():
 		return nil, interrupted(ctx).unsent()
 	}
@@ -164,8 +180,10 @@ func (c *Client) reconnect(attempt *redial, pause time.Duration) {
 	select {
 	case <-time.After(pause):
 		ctx, cancel := context.WithTimeout(c.life, c.cfg.StallTimeout)
-		if attempt.err = c.connect(ctx); attempt.err != nil {
-			attempt.err.Code = Unavailable // the waiting calls' own contexts have not ended
+		attempt.err = c.connect(ctx)
+		if attempt.err != nil && ctx.Err() != nil {
+			attempt.err = attempt.err.unsent() // a copy, because the session may be logging it
+			attempt.err.Code = Unavailable     // the waiting calls' own contexts have not ended
 		}
 		cancel()
 	case <-c.life.Done():
@@ -175,7 +193,8 @@ func (c *Client) reconnect(attempt *redial, pause time.Duration) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.redial = nil; attempt.err == nil {
+	c.redial = nil
+	if attempt.err == nil {
 		c.backoff = 0
 	}
 	// Even a success pauses, in case the server drops every connection at once.
@@ -200,7 +219,13 @@ func (c *Client) Close() error {
 }
 
 // Stats returns the client's counters.
-func (c *Client) Stats() Stats { return c.stats.snapshot() }
+func (c *Client) Stats() Stats {
+	stats := c.stats.snapshot()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	stats.Connections = len(c.sessions)
+	return stats
+}
 
 // Call calls method and returns the reply, which the caller may keep. req is not
 // used after Call returns, which it does as soon as ctx ends. ctx's deadline, its
@@ -208,7 +233,7 @@ func (c *Client) Stats() Stats { return c.stats.snapshot() }
 //
 // A failure is an [*Error], unless an interceptor made it.
 func (c *Client) Call(ctx context.Context, method string, req []byte) ([]byte, error) {
-	call := newCall(method)
+	call := c.newCall(method)
 	defer call.recycle()
 	call.plain[0] = req
 	call.request.Body = call.plain[:]
@@ -218,7 +243,7 @@ func (c *Client) Call(ctx context.Context, method string, req []byte) ([]byte, e
 	return call.body, nil
 }
 
-// A Message is a request in the buffer form.
+// A Message is a request, or a stream's message, in the buffer form.
 type Message struct {
 	// Header is small, and reaches the handler before the body does.
 	Header []byte
@@ -226,7 +251,7 @@ type Message struct {
 	Body [][]byte
 }
 
-// A Reply describes the answer to a call in the buffer form.
+// A Reply describes the answer to a call, or a stream's message, in the buffer form.
 type Reply struct {
 	Header []byte
 	// Size is how many bytes of the caller's buffers the body filled.
@@ -238,43 +263,73 @@ type Reply struct {
 // are too small, the call fails with [ResourceExhausted], and Reply has the size.
 //
 // Any memory works. That of mempool.Get and mempool.Register is registered once,
-// and other memory for each call.
+// and other memory may be copied.
 //
-// Nothing touches the buffers after CallBuffers returns. So when ctx ends, it
-// still waits for the device and the peer, for at most [Config.StallTimeout].
+// Nothing touches the buffers after CallBuffers returns. So when ctx ends while the
+// peer is reading them, or a READ is filling them, it waits for that, for at most
+// [Config.StallTimeout]. It never waits for the handler.
 func (c *Client) CallBuffers(ctx context.Context, method string, req Message, into [][]byte) (Reply, error) {
-	call := newCall(method)
+	call := c.newCall(method)
 	defer call.recycle()
 	call.request, call.into, call.buffers = req, into, true
 	err := c.run(ctx, call)
 	return call.reply, err
 }
 
+func (c *Client) invalidError() error {
+	return (&Error{Code: InvalidArgument, Message: c.invalid.Error(), cause: c.invalid}).unsent()
+}
+
 func (c *Client) run(ctx context.Context, call *call) error {
 	if c.invalid != nil {
-		return (&Error{Code: InvalidArgument, Message: c.invalid.Error(), cause: c.invalid}).unsent()
+		return c.invalidError()
 	}
 	if c.cfg.Interceptor == nil {
 		return c.invoke(ctx, call)
 	}
-	return c.cfg.Interceptor(ctx, call.method, func(ctx context.Context) error { return c.invoke(ctx, call) })
+	counted := new(sizes)
+	counted.request.Store(segments(call.request.Body).size())
+	return c.cfg.Interceptor(context.WithValue(ctx, infoKey{}, counted), call.method, func(ctx context.Context) error {
+		err := c.invoke(ctx, call)
+		counted.reply.Store(call.reply.Size)
+		return err
+	})
 }
 
 func (c *Client) invoke(ctx context.Context, call *call) error {
-	c.stats.calls.Add(1)
+	return c.attempt(ctx, func(s *clientSession) (bool, *Error) { return s.call(ctx, call) }).public()
+}
+
+// attempt runs try on a session, and again on the next if no handler can have seen it. try
+// reports whether it got as far as the connection.
+func (c *Client) attempt(ctx context.Context, try func(*clientSession) (taken bool, err *Error)) *Error {
+	c.stats.calls.Inc()
 	// A session can end between being chosen and taking the call.
 	const tries = 3
-	for try := 1; ; try++ {
+	var absent *Error
+	for n := 1; ; n++ {
 		s, err := c.session(ctx)
-		if err != nil {
-			return err
-		}
-		taken, err := s.call(ctx, call)
+		lost := false
 		if err == nil {
-			return nil
+			var taken bool
+			taken, err = try(s)
+			if err == nil {
+				return nil
+			}
+			lost = !taken && !s.usable.Load()
 		}
-		if taken || c.dial == nil || s.usable.Load() || ctx.Err() != nil || try == tries {
-			return err
+		switch {
+		case ctx.Err() != nil && absent != nil && err.notSent:
+			err = interrupted(ctx).unsent()
+			err.Message += " while it waited for the server: " + absent.Message
+		case c.dial == nil || ctx.Err() != nil || c.life.Err() != nil:
+		case c.cfg.WaitForServer && err.Code == Unavailable && err.notSent && (s == nil || !s.usable.Load()):
+			absent = err
+			continue
+		case lost && n < tries:
+			continue
 		}
+		c.stats.errors.Inc()
+		return err
 	}
 }

@@ -6,51 +6,54 @@ import (
 	"fmt"
 	"net"
 	"sync"
-	"sync/atomic"
-	"time"
 
-	"github.com/sluice-rdma/sluice/internal/coarse"
+	"go.uber.org/atomic"
 )
 
-var (
-	errDraining = unavailable(errors.New("the server is shutting down"))
-	// watchClock notices a connection that nobody reads, on either end.
-	watchClock = coarse.Every(2 * time.Millisecond)
-)
+var errDraining = unavailable(errors.New("the server is shutting down"))
 
 // A clientSession is a client's end of one connection.
 //
-// One goroutine at a time has the reader's role. Usually that is the read loop.
-// But while calls come one at a time and are answered within a spin, each caller
-// reads its own reply, and no goroutine is woken at all.
+// One goroutine at a time has the reader role, and with it owns the session's in.
+// Usually that is the read loop. But while calls come one at a time and are
+// answered within a spin, each caller reads its own reply, and no goroutine is
+// woken at all.
 type clientSession struct {
-	session
+	session // first, for the alignment of its 64-bit atomics
+
 	client *Client
-	budget budget
-	// greeted is closed after the handshake, and retired when calls are refused.
-	greeted, retired chan struct{}
-	retire           func()
-	usable           atomic.Bool
+	// These keep the calls and the streams within the server's limits.
+	callSlots, streamSlots *budget
+	handshakeDone          chan struct{}
+	usable                 atomic.Bool
 	// woken counts the callers that have been given a reply and have not run since.
-	// Only the goroutine with the reader's role adds to it or waits for it.
+	// Only the goroutine with the reader role adds to it or waits for it.
 	woken sync.WaitGroup
 	// batching says that the read loop is about to flush the writer.
 	batching atomic.Bool
+	// readLoopFunc is readLoop, bound once, so that a call starts it without allocating.
+	readLoopFunc func()
 
-	// The session's mu guards these.
-	slots             map[uint64]slot
-	lastID, idleID    uint64
-	reading, watching bool
-	draining          bool
+	// The session's mu guards the fields below.
+	slots map[uint64]slot
+	// lastID is the id of the newest call, and idleID what it was at the last Tick.
+	lastID, idleID uint64
+	// readerTaken says that a goroutine has the reader role, and watching that a Tick is due.
+	readerTaken, watching bool
+	// draining says that the server is shutting down, and takes no more calls.
+	draining bool
 }
 
 func newClientSession(c net.Conn, client *Client) *clientSession {
 	s := &clientSession{
-		client: client, slots: map[uint64]slot{}, reading: true,
-		greeted: make(chan struct{}), retired: make(chan struct{}),
+		client: client, slots: map[uint64]slot{}, readerTaken: true,
+		handshakeDone: make(chan struct{}),
 	}
-	s.retire = sync.OnceFunc(func() { close(s.retired) })
-	s.init(c, &client.cfg.Config, &client.stats, s.failCalls)
+	s.callSlots = newBudget("the server's MaxCalls and MaxBytesInFlight", 0, 0, client.cfg.StallTimeout, s.progress.Load)
+	s.callSlots.keepsDeadline = true
+	s.streamSlots = newBudget("the server's MaxStreams", 0, 0, client.cfg.StallTimeout, noProgress)
+	s.tick.Func, s.readLoopFunc = s.onTick, s.readLoop
+	s.init(c, &client.cfg.Config, &client.stats, client.clock, s.failCalls)
 	return s
 }
 
@@ -62,31 +65,61 @@ func (s *clientSession) start() {
 	s.mu.Lock()
 	s.usable.Store(s.err == nil)
 	s.mu.Unlock()
-	close(s.greeted)
+	close(s.handshakeDone)
 	s.readLoop()
 }
 
 func (s *clientSession) handshake() error {
-	defer s.boundHandshake().Stop()
+	timeout := s.boundHandshake()
+	defer timeout.stop()
 	own, readOff := s.offer()
 	own.features |= map[Compression]uint32{Snappy: featureSnappy, Zstd: featureZstd}[s.client.cfg.Compression]
-	if _, err := s.conn.Write(own.encode()); err != nil {
+	var credentials []byte
+	if md := s.client.cfg.Credentials; len(md) > 0 {
+		own.features |= featureCredentials
+		credentials = appendFrame(nil, kindCredentials, 0, 0, appendMetadata(nil, md))
+	}
+	if _, err := s.conn.Write(append(own.encode(), credentials...)); err != nil {
 		return fmt.Errorf("sending the handshake: %w", err)
 	}
 	if err := s.readPreface(); err != nil {
 		return err
 	}
+	if s.peer.features&featureRefused != 0 {
+		return s.readRefusal()
+	}
 	if s.peer.maxCalls == 0 {
 		return violation("it allows no calls")
 	}
 	s.agree(own, readOff)
-	s.budget.maxCalls, s.budget.maxBytes = s.peer.maxCalls, s.peer.maxBytes
+	s.callSlots.set(s.peer.maxCalls, s.peer.maxBytes)
+	s.streamSlots.set(s.peer.maxStreams, 0)
 	return nil
+}
+
+func (s *clientSession) readRefusal() error {
+	f, err := s.in.await(s.conn.Read)
+	if err != nil {
+		return fmt.Errorf("the server refused the connection, and did not say why: %w", err)
+	}
+	var m message
+	err = m.parse(f, s.cfg.MaxHeaderSize)
+	if err != nil || f.kind != kindGoAway || m.word == 0 {
+		return violation("it refused the connection with no reason")
+	}
+	return refusal{statusOf(&m, flagNotRun)}
+}
+
+// retire refuses calls from now on. The caller holds mu.
+func (s *clientSession) retire(err *Error) {
+	s.usable.Store(false)
+	s.callSlots.close(err)
+	s.streamSlots.close(err)
 }
 
 func (s *clientSession) awaitHandshake(ctx context.Context) *Error {
 	select {
-	case <-s.greeted:
+	case <-s.handshakeDone:
 		return nil
 	case <-s.failed:
 		return s.err.unsent()
@@ -99,8 +132,9 @@ func (s *clientSession) awaitHandshake(ctx context.Context) *Error {
 
 // dispatch handles the frames that are buffered, and returns how many it did.
 func (s *clientSession) dispatch() (n int, err error) {
-	for ; ; n++ {
-		f, ok, err := s.in.next()
+	for {
+		var f frame
+		ok, err := s.in.next(&f)
 		switch {
 		case !ok:
 			return n, err
@@ -114,22 +148,30 @@ func (s *clientSession) dispatch() (n int, err error) {
 		if err != nil {
 			return n, err
 		}
+		n++
 	}
 }
 
+// readLoop reads until the session fails or it releases the reader role, which
+// the caller has taken for it.
 func (s *clientSession) readLoop() {
-	for read := s.conn.Read; ; {
+	read := s.conn.Read
+	for {
 		n, err := s.dispatch()
 		if err == nil && n > 0 && s.stream != nil {
-			brisk := s.stream.Brisk()
-			if brisk && s.standDown() {
-				return
+			hot := s.hot()
+			if hot {
+				released := s.releaseReaderRole()
+				if released {
+					return
+				}
 			}
-			if brisk || n > 1 {
+			if hot || n > 1 {
 				s.awaitWoken()
 			}
 		}
 		if err == nil {
+			s.yieldToWoken()
 			_, err = s.in.fill(read)
 		}
 		if err != nil {
@@ -158,11 +200,13 @@ func (s *clientSession) sendCall(flags frameFlags, id uint64, m *message) {
 	}
 }
 
-// lead reads for as long as that needs no sleep, and then passes the role on.
-func (s *clientSession) lead(c *call) {
+// readOwnReply is run by a caller that has taken the reader role. It reads until
+// c is answered or a read would sleep. Then it releases the role, or hands it to
+// a new read loop if any call is still open.
+func (s *clientSession) readOwnReply(c *call) {
 	const fills = 4
 	for range fills {
-		n, err := s.in.fill(s.stream.ReadBriefly)
+		n, err := s.in.fill(s.stream.ReadPolling)
 		if err == nil {
 			_, err = s.dispatch()
 		}
@@ -174,45 +218,49 @@ func (s *clientSession) lead(c *call) {
 			break
 		}
 	}
-	if !s.standDown() {
-		go s.readLoop()
+	released := s.releaseReaderRole()
+	if !released {
+		go s.readLoopFunc()
 	}
 }
 
-// standDown gives up the reader's role, unless a call is open.
-func (s *clientSession) standDown() bool {
+// releaseReaderRole leaves the role for the next caller to take. It reports false,
+// and the role stays with this goroutine, if an open call needs a reader.
+func (s *clientSession) releaseReaderRole() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.slots) > 0 {
 		return false
 	}
-	if s.reading = false; !s.watching {
+	s.readerTaken = false
+	if !s.watching {
 		s.watching = true
-		watchClock.Next(s)
+		s.tick.Start(s.clock)
 	}
 	return true
 }
 
-// Tick starts the read loop again once calls have stopped coming.
-func (s *clientSession) Tick() {
+// onTick starts the read loop again once calls have stopped coming, so that an idle
+// client still notices a shutdown or a lost connection.
+func (s *clientSession) onTick() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.reading || s.err != nil:
+	case s.readerTaken || s.err != nil:
 		s.watching = false
 	case s.idleID == s.lastID:
-		s.watching, s.reading = false, true
+		s.watching, s.readerTaken = false, true
 		go s.readLoop()
 	default:
 		s.idleID = s.lastID
-		watchClock.Next(s)
+		s.tick.Start(s.clock)
 	}
 }
 
 // free ends a slot. The caller holds mu.
 func (s *clientSession) free(id uint64, sl slot) {
 	delete(s.slots, id)
-	s.budget.give(sl.cost)
+	sl.budget.give(sl.cost)
 	s.closeIfDrained()
 }
 
@@ -221,8 +269,7 @@ func (s *clientSession) goAwayArrived() {
 	defer s.mu.Unlock()
 	if !s.draining {
 		s.draining = true
-		s.usable.Store(false)
-		s.retire()
+		s.retire(errDraining)
 		s.closeIfDrained()
 	}
 }
@@ -239,10 +286,10 @@ func (s *clientSession) closeIfDrained() {
 func (s *clientSession) failCalls() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.usable.Store(false)
-	s.retire()
+	s.retire(s.err)
 	for id, sl := range s.slots {
-		if delete(s.slots, id); sl.call != nil {
+		delete(s.slots, id)
+		if sl.call != nil {
 			sl.call.err = s.err
 			sl.call.answered <- struct{}{}
 		}

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"hash/crc32"
 	"sync"
 
@@ -14,16 +15,25 @@ const minCompressed = 256
 var (
 	castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 
-	// Neither constructor can fail with these options.
-	zstdEncoder = sync.OnceValue(func() *zstd.Encoder {
-		e, _ := zstd.NewWriter(nil, zstd.WithWindowSize(chunkSize), zstd.WithEncoderCRC(false))
+	// Neither constructor can fail with these options. A channel that is made in a bubble of
+	// package testing/synctest cannot be used outside it. So the decoder, which has one, is made
+	// at the start, and the encoders are used as streams, which need none.
+	zstdDecoder, _ = zstd.NewReader(nil, zstd.WithDecoderConcurrency(0), zstd.WithDecodeAllCapLimit(true),
+		zstd.WithDecoderMaxMemory(2*chunkSize), zstd.WithDecoderMaxWindow(2*chunkSize))
+	zstdEncoders = sync.Pool{New: func() any {
+		e, _ := zstd.NewWriter(nil, zstd.WithWindowSize(chunkSize), zstd.WithEncoderCRC(false), zstd.WithEncoderConcurrency(1))
 		return e
-	})
-	zstdDecoder = sync.OnceValue(func() *zstd.Decoder {
-		d, _ := zstd.NewReader(nil, zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxMemory(2*chunkSize), zstd.WithDecoderMaxWindow(2*chunkSize))
-		return d
-	})
+	}}
 )
+
+func zstdEncode(dst, b []byte) []byte {
+	e, out := zstdEncoders.Get().(*zstd.Encoder), bytes.NewBuffer(dst)
+	defer zstdEncoders.Put(e)
+	e.ResetContentSize(out, int64(len(b)))
+	_, _ = e.Write(b) // a Buffer never fails
+	_ = e.Close()
+	return out.Bytes()
+}
 
 // A scratch holds a chunk in any encoding.
 type scratch [chunkSize + chunkSize/4]byte
@@ -35,6 +45,8 @@ type codec struct {
 	compression Compression
 	checksum    bool
 }
+
+func (c codec) isIdentity() bool { return c.compression == NoCompression && !c.checksum }
 
 func (c codec) sum(b []byte) uint32 {
 	if !c.checksum {
@@ -57,7 +69,7 @@ func (c codec) encode(b []byte) (chunk, *scratch) {
 	if c.compression == Snappy {
 		packed = s2.EncodeSnappy(buf[:], b)
 	} else {
-		packed = zstdEncoder().EncodeAll(b, buf[:0])
+		packed = zstdEncode(buf[:0], b)
 	}
 	if len(packed) <= len(b)-len(b)/16 {
 		raw.compressed, raw.bytes = true, packed
@@ -85,7 +97,8 @@ func (c codec) decode(dst []byte, in chunk) (intact bool, err error) {
 		}
 		decoded, err = s2.Decode(dst, in.bytes)
 	case c.compression == Zstd && len(dst) > 0:
-		if decoded, err = zstdDecoder().DecodeAll(in.bytes, dst[:0]); err == nil {
+		decoded, err = zstdDecoder.DecodeAll(in.bytes, dst[:0])
+		if err == nil {
 			copy(dst, decoded) // it is there already, unless the decoder moved it
 		}
 	default:
@@ -106,7 +119,8 @@ func (c codec) decodeInto(dst segments, in chunk) (intact bool, err error) {
 	}
 	buf := scratches.Get().(*scratch)
 	defer recycle(buf)
-	if intact, err = c.decode(buf[:in.size], in); err == nil {
+	intact, err = c.decode(buf[:in.size], in)
+	if err == nil {
 		dst.fill(buf[:in.size])
 	}
 	return intact, err

@@ -1,13 +1,13 @@
-package rpc_test
+package rpc
 
 import (
 	"bytes"
 	"fmt"
-	"sync/atomic"
 	"testing"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 func prose(n int) []byte {
@@ -23,9 +23,9 @@ func TestCompression(t *testing.T) {
 	if testenv.InVM() {
 		sizes = []int{256, 300 * kib}
 	}
-	for _, codec := range []rpc.Compression{rpc.Snappy, rpc.Zstd} {
+	for _, codec := range []Compression{Snappy, Zstd} {
 		s := fabric.serve(t, nil)
-		c := s.client(t, &rpc.ClientConfig{Config: rpc.Config{Checksum: true}, Compression: codec})
+		c := s.client(t, &ClientConfig{Config: Config{Checksum: true}, Compression: codec})
 		echoAll := func(content func(int) []byte) {
 			for _, size := range sizes {
 				must(t, roundTrip(patient(t), c, "echo", content(size)))
@@ -37,7 +37,7 @@ func TestCompression(t *testing.T) {
 			t.Errorf("codec %d claims to save %d bytes of noise", codec, saved)
 		}
 		echoAll(prose)
-		for _, st := range []rpc.Stats{c.Stats(), s.Stats()} {
+		for _, st := range []Stats{c.Stats(), s.Stats()} {
 			if st.SavedByCompression < uint64(sizes[len(sizes)-1]/2) {
 				t.Errorf("codec %d saved little: %+v", codec, st)
 			}
@@ -47,12 +47,12 @@ func TestCompression(t *testing.T) {
 
 func TestCompressionIsNegotiated(t *testing.T) {
 	for _, tc := range []struct {
-		codec           rpc.Compression
+		codec           Compression
 		refused, shrunk bool
-	}{{rpc.NoCompression, false, false}, {rpc.Snappy, false, true}, {rpc.Zstd, false, true}, {rpc.Zstd, true, false}} {
-		s := pipe().serve(t, &rpc.ServerConfig{DisableCompression: tc.refused})
+	}{{NoCompression, false, false}, {Snappy, false, true}, {Zstd, false, true}, {Zstd, true, false}} {
+		s := pipe().serve(t, &ServerConfig{DisableCompression: tc.refused})
 		var out, in atomic.Int64
-		c := s.client(t, &rpc.ClientConfig{Compression: tc.codec, Dial: tapped(s.on, func(b []byte) []byte {
+		c := s.client(t, &ClientConfig{Compression: tc.codec, Dial: tapped(s.on, func(b []byte) []byte {
 			out.Add(int64(len(b)))
 			return b
 		}, func(b []byte) { in.Add(int64(len(b))) })})
@@ -71,20 +71,20 @@ func TestChecksumCatchesDamage(t *testing.T) {
 		}
 	}
 	for _, tc := range []struct{ onServer, inRequest bool }{{false, false}, {false, true}, {true, false}, {true, true}} {
-		s := pipe().serve(t, &rpc.ServerConfig{Config: rpc.Config{Checksum: tc.onServer}})
+		s := pipe().serve(t, &ServerConfig{Config: Config{Checksum: tc.onServer}})
 		g := s.gate("see")
 		g.open()
 		dial := tapped(s.on, nil, damage)
 		if tc.inRequest {
 			dial = tapped(s.on, func(b []byte) []byte { damage(b); return b }, nil)
 		}
-		c := s.client(t, &rpc.ClientConfig{Config: rpc.Config{Checksum: !tc.onServer}, Dial: dial})
+		c := s.client(t, &ClientConfig{Config: Config{Checksum: !tc.onServer}, Dial: dial})
 		for _, size := range []int{kib, mib + 100*kib} {
 			req := make([]byte, size)
 			copy(req[size-200:], mark+mark) // one of them is whole in some read
 			unsent := tc.inRequest && size == kib
-			wantError(t, roundTrip(patient(t), c, "see", req), rpc.DataLoss, unsent, "CRC32C")
-			wantError(t, roundTripBuffers(patient(t), c, "echo-buffers", req), rpc.DataLoss, unsent, "CRC32C")
+			wantError(t, roundTrip(patient(t), c, "see", req), DataLoss, unsent, "CRC32C")
+			wantError(t, roundTripBuffers(patient(t), c, "echo-buffers", req), DataLoss, unsent, "CRC32C")
 			must(t, roundTrip(patient(t), c, "echo", make([]byte, size)))
 		}
 		if tc.inRequest && len(g.entered) > 0 {

@@ -4,7 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
+	"maps"
 	"math"
+	"math/bits"
 	"net"
 	"time"
 )
@@ -22,15 +25,11 @@ const (
 	Zstd
 )
 
-// An Interceptor wraps every call of either form. It calls next, at most once and
-// before it returns, or else fails the call with its own error.
-type Interceptor func(ctx context.Context, method string, next func(context.Context) error) error
-
 // Config holds the settings that clients and servers share. Zero means the
 // default. With an invalid value, Dial, Serve and every call fail.
 type Config struct {
-	// MaxBodySize bounds a body that this end receives. The default is 1 GiB.
-	// It does not apply to a reply that lands in the caller's own buffers.
+	// MaxBodySize bounds a body or a message that this end receives. The default is 1 GiB.
+	// It does not apply to one that lands in a client's own buffers.
 	MaxBodySize int64
 
 	// MaxHeaderSize bounds the method name, the metadata and the header together,
@@ -38,10 +37,11 @@ type Config struct {
 	MaxHeaderSize int
 
 	// StallTimeout is how long a peer may hold up a large body, by not sending it,
-	// not pulling it or not releasing it, before it loses the connection. It also
-	// bounds the handshake, and how long a client may leave a backlog of replies
-	// unread. Sending and pulling are judged by whether any body moves on the
-	// connection, which can take twice as long to notice. The default is 30 seconds.
+	// not pulling it or not releasing it, before it loses the connection. Sending and
+	// pulling are judged by whether any body moves on the connection. It also bounds the
+	// handshake, how long a client may leave queued replies unread, and how long a call
+	// waits under a limit while no room comes free and no body moves; docs/rpc.md lists the
+	// waits. It does not bound a handler, or a stream that nobody reads. The default is 30 seconds.
 	StallTimeout time.Duration
 
 	// ReadThreshold is the size above which a body that this end receives is
@@ -58,7 +58,13 @@ type Config struct {
 	// Checksum guards the bodies in both directions with CRC32C, if either end sets it.
 	Checksum bool
 
-	Interceptor Interceptor
+	// Interceptor and then Interceptors wrap every call and stream, the first outermost.
+	Interceptor  Interceptor
+	Interceptors []Interceptor
+
+	// Logger, if not nil, is told of each connection (at level Debug), why one was refused or
+	// dropped (Warn), and of a handler's panic (Error), which otherwise goes to package log.
+	Logger *slog.Logger
 }
 
 // ServerConfig holds a server's settings. See [Config] for the rules.
@@ -69,10 +75,30 @@ type ServerConfig struct {
 	// and makes further calls wait. The default is 1024.
 	MaxCalls int
 
+	// MaxStreams is the same for open streams, which do not count as calls. The default is 1024.
+	MaxStreams int
+
 	// MaxBytesInFlight bounds each of three things on one connection: the bytes that
 	// came with its calls, its large plain requests, and its unpulled replies. Past
 	// it, further calls wait; a single larger body goes alone. The default is 256 MiB.
 	MaxBytesInFlight int64
+
+	// MaxMemory bounds what all connections together hold of those things, and of streams'
+	// messages. A connection gets no more of it than is left free. Large bodies and [Reserve]
+	// wait for room. A small call or message that finds none fails with [ResourceExhausted].
+	// One call at a time may go beyond it, as may replies that were not reserved; docs/rpc.md has
+	// the worst case. The default is 4 GiB, or 1 GiB in a 32-bit program, and the least is 1 MiB.
+	MaxMemory int64
+
+	// MaxConnections bounds the connections. A further client is refused with [Unavailable].
+	// The default is no limit.
+	MaxConnections int
+
+	// Authenticate, if not nil, is asked about each connection before its first call. The values
+	// of the context that it returns are in the context of every call on that connection. An error
+	// refuses the connection, and reaches the client: with its own code if it has one, and else
+	// with [Unauthenticated]. ctx ends after StallTimeout, and when the server is closed.
+	Authenticate func(ctx context.Context, client *Peer) (context.Context, error)
 
 	// DisableCompression refuses the codec that a client asks for.
 	DisableCompression bool
@@ -89,6 +115,14 @@ type ClientConfig struct {
 
 	// Compression is used in both directions, if the server agrees.
 	Compression Compression
+
+	// Credentials, of up to 32 KiB, go to the server's Authenticate once for each connection.
+	// Only TLS keeps them from the network's eyes.
+	Credentials Metadata
+
+	// WaitForServer makes [Dial] return at once, and each call wait until its context ends for a
+	// server that is absent, full or shutting down. A call that may have run is still never sent again.
+	WaitForServer bool
 }
 
 const maxHeaderLimit = 16 << 20
@@ -98,6 +132,7 @@ func (c *Config) complete() error {
 	c.MaxHeaderSize = cmp.Or(c.MaxHeaderSize, 64<<10)
 	c.StallTimeout = cmp.Or(c.StallTimeout, 30*time.Second)
 	c.ReadThreshold = cmp.Or(c.ReadThreshold, 256<<10)
+	c.Interceptor = chain(append([]Interceptor{c.Interceptor}, c.Interceptors...))
 	return cmp.Or(
 		inRange("MaxBodySize", c.MaxBodySize, 1, math.MaxInt64),
 		inRange("MaxHeaderSize", c.MaxHeaderSize, 1<<10, maxHeaderLimit),
@@ -111,7 +146,14 @@ func completeServerConfig(given *ServerConfig) (c ServerConfig, err error) {
 	}
 	c.MaxCalls = cmp.Or(c.MaxCalls, 1024)
 	c.MaxBytesInFlight = cmp.Or(c.MaxBytesInFlight, 256<<20)
-	err = cmp.Or(c.complete(), inRange("MaxCalls", c.MaxCalls, 1, 1<<24), inRange("MaxBytesInFlight", c.MaxBytesInFlight, 1, 1<<60))
+	c.MaxStreams = cmp.Or(c.MaxStreams, 1024)
+	c.MaxMemory = cmp.Or(c.MaxMemory, 1<<30<<(bits.UintSize/64*2))
+	c.MaxConnections = cmp.Or(c.MaxConnections, math.MaxInt32)
+	err = cmp.Or(c.complete(),
+		inRange("MaxCalls", c.MaxCalls, 1, 1<<24), inRange("MaxStreams", c.MaxStreams, 1, 1<<24),
+		inRange("MaxBytesInFlight", c.MaxBytesInFlight, 1, 1<<60), inRange("MaxMemory", c.MaxMemory, 1<<20, 1<<60),
+		inRange("MaxConnections", c.MaxConnections, 1, math.MaxInt32),
+	)
 	return c, err
 }
 
@@ -119,7 +161,11 @@ func completeClientConfig(given *ClientConfig) (c ClientConfig, err error) {
 	if given != nil {
 		c = *given
 	}
+	c.Credentials = maps.Clone(c.Credentials)
 	err = cmp.Or(c.complete(), inRange("Compression", c.Compression, NoCompression, Zstd))
+	if size := len(appendMetadata(nil, c.Credentials)); size > maxCredentials && err == nil {
+		err = fmt.Errorf("rpc: invalid Credentials: they are %d bytes; use at most %d", size, maxCredentials)
+	}
 	return c, err
 }
 

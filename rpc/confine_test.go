@@ -9,12 +9,11 @@ import (
 )
 
 // The peer pulls the middle of a body, so that there are bytes on both sides of it.
-const rawBodySize, rawOffset, rawRange = 512 << 10, 100<<10 + 1, 20 << 10
+const exposedBodySize, exposedOffset, exposedSize = 512 << 10, 100<<10 + 1, 20 << 10
 
-// rawExposeReply has a server expose part of a reply. end returns when the call has ended.
-func rawExposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
-	ctx := rawContext(t)
-	s, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+// exposeReply has a server expose part of a reply. end returns when the call has ended.
+func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
+	s := fabric.serve(t, &ServerConfig{Config: readConfig()})
 	s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) { return body, nil })
 	released := make(chan struct{})
 	if inPlace {
@@ -22,21 +21,21 @@ func rawExposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offe
 			return Response{Body: [][]byte{body}, Release: func() { close(released) }}, nil
 		})
 	}
-	p = rawConnect(t, address, featureRead)
+	p = rawConnect(t, s.address, featureRead)
 	p.call(1, "get", 0)
 	p.expect(kindReply)
-	o = p.obtain(1, rawOffset, rawRange)
+	o = p.obtain(1, exposedOffset, exposedSize)
 	return p, o, func() {
 		p.send(kindRelease, flagRead, o.id)
 		p.send(kindEnd, 0, 1)
-		rawAwait(t, released, "the reply's release")
+		await(t, released)
 	}
 }
 
-// rawExposeRequest is like rawExposeReply for a client and its request.
-func rawExposeRequest(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
-	ctx := rawContext(t)
-	c, p := rawAccept(t, ClientConfig{Config: rawConfig()}, rawPreface(featureRead).encode())
+// exposeRequest is like exposeReply for a client and its request.
+func exposeRequest(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
+	ctx := patient(t)
+	c, p := rawAccept(t, ClientConfig{Config: readConfig()}, rawPreface(featureRead).encode())
 	var err error
 	returned := make(chan struct{})
 	go func() {
@@ -49,15 +48,15 @@ func rawExposeRequest(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o of
 	}()
 	t.Cleanup(func() {
 		_ = c.Close()
-		rawAwait(t, returned, "the call")
+		await(t, returned)
 	})
 	id := p.expect(kindCall).id
-	o = p.obtain(id, rawOffset, rawRange)
+	o = p.obtain(id, exposedOffset, exposedSize)
 	return p, o, func() {
 		p.send(kindRelease, flagRead, o.id)
 		p.write(rawMessage(kindReply, 0, id, message{}))
-		rawAwait(t, returned, "the call")
-		rawMust(t, err)
+		await(t, returned)
+		must(t, err)
 	}
 }
 
@@ -68,21 +67,21 @@ func TestReadIsConfined(t *testing.T) {
 		alloc   func(*testing.T, int) []byte
 		inPlace bool
 	}{
-		{"reply in the pool", rawExposeReply, rawPooled, true},
-		{"registered request", rawExposeRequest, rawRegistered, true},
-		{"staged request", rawExposeRequest, rawHeap, false},
+		{"reply in the pool", exposeReply, pooledBuffer, true},
+		{"registered request", exposeRequest, registeredBuffer, true},
+		{"copied request", exposeRequest, heapBuffer, false},
 	}
 	attempts := []string{"before the range", "after the range", "across its end", "after the call"}
-	if !rawConfig().TrustPeers { // which is what gives this up
+	if !readConfig().TrustPeers { // which is what gives this up
 		attempts = append(attempts, "from another connection")
 	}
 	for _, owner := range owners {
 		for _, attempt := range attempts {
 			t.Run(owner.name+"/"+attempt, func(t *testing.T) {
-				body := owner.alloc(t, rawBodySize)
-				rawFill(0, body)
+				body := owner.alloc(t, exposedBodySize)
+				fillPattern(0, body)
 				p, o, end := owner.expose(t, body, owner.inPlace)
-				if got, err := p.read(o.addr, o.key, o.size); err != nil || !rawHolds(rawOffset, got) {
+				if got, err := p.read(o.addr, o.key, o.size); err != nil || !holdsPattern(exposedOffset, got) {
 					t.Fatalf("the offered range gave the wrong bytes: %v", err)
 				}
 				addr, size := o.addr, 64
@@ -90,15 +89,15 @@ func TestReadIsConfined(t *testing.T) {
 				case "before the range":
 					addr--
 				case "after the range":
-					addr += rawRange
+					addr += exposedSize
 				case "across its end":
-					addr += rawRange - uint64(size) + 1
+					addr += exposedSize - uint64(size) + 1
 				case "after the call":
 					end()
 				case "from another connection":
 					// All connections of this process are on one device, with one set of keys.
-					_, address := rawServe(rawContext(t), t, ServerConfig{Config: rawConfig()})
-					p = rawConnect(t, address, featureRead)
+					s := fabric.serve(t, &ServerConfig{Config: readConfig()})
+					p = rawConnect(t, s.address, featureRead)
 				}
 				got, err := p.read(addr, o.key, size)
 				if err == nil || !bytes.Equal(got, make([]byte, size)) {

@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"maps"
-	"net"
 	"sync"
 	"time"
 )
@@ -38,27 +37,24 @@ func IncomingMetadata(ctx context.Context) Metadata {
 	return nil
 }
 
-// PeerAddr returns the address of the client whose call a handler's ctx belongs
-// to, or nil for any other context.
-func PeerAddr(ctx context.Context) net.Addr {
-	if c, ok := ctx.Value(incomingKey{}).(*callContext); ok {
-		return c.conn.RemoteAddr()
-	}
-	return nil
-}
-
 // A callContext is a handler's context. Most handlers never wait on theirs, so it
-// makes a real one, with its channel and timer, only when asked.
+// makes a real one, with its channel and timer, only when asked. A handler may keep it,
+// so it does not point to its serverCall, which is used again.
 type callContext struct {
-	conn     net.Conn
+	sizes    sizes // first, for the alignment of its 64-bit atomics
+	s        *serverSession
 	metadata Metadata
 	deadline time.Time
 
+	// The session's mu guards these. replied says that the handler can add no more to held.
+	held    *holding
+	replied bool
+
 	// mu guards the fields below.
 	mu       sync.Mutex
+	canceled bool
 	real     context.Context
 	stop     context.CancelFunc
-	canceled bool
 }
 
 func (c *callContext) materialize() context.Context {
@@ -92,8 +88,16 @@ func (c *callContext) Done() <-chan struct{}       { return c.materialize().Done
 func (c *callContext) Err() error                  { return c.materialize().Err() }
 
 func (c *callContext) Value(key any) any {
-	if key == (incomingKey{}) {
+	switch key {
+	case incomingKey{}:
 		return c
+	case infoKey{}:
+		return &c.sizes
+	}
+	if values := c.s.values; values != nil {
+		if v := values.Value(key); v != nil {
+			return v
+		}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -6,5 +6,8 @@
 // handler. The plain form, [Client.Call] and [Server.HandleFunc], passes ordinary
 // slices. The buffer form, [Client.CallBuffers] and [Server.HandleBuffers], is for
 // storage: it keeps a small header apart from the body, and moves the body between
-// buffers that the two ends choose, without a copy.
+// buffers that the two ends choose. No CPU copies a body that goes by READ on an
+// RDMA device, which takes a size above [Config.ReadThreshold], and a device that
+// confines keys or else [Config.TrustPeers]. Shared memory copies such a body, and
+// any other body is copied through the stream.
 package rpc

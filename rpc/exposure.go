@@ -1,85 +1,79 @@
 package rpc
 
 import (
+	"context"
+	"errors"
+	"net"
 	"slices"
-	"time"
+	"syscall"
 
-	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/verbs"
+	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/remote"
 )
 
 // An exposure is one range that the peer may READ until it releases it. It can
 // outlive its call.
 type exposure struct {
-	s       *session
-	src     *source
-	offer   offer
-	bytes   []byte
-	staging pool.Buffer // holds bytes, unless they are the source's own
-	grant   grant
-	lease   *time.Timer
+	s     *session
+	src   *source
+	offer offer
+	grant *engine.Exposure
+	lease *stallWatch
 }
 
-// takeExposure counts one more exposure. A body that is read in place waits for
-// its turn rather than be copied. That cannot deadlock, because the peer had its
-// target ready before it pulled.
+// takeExposure counts one more exposure, and waits for its turn. That cannot deadlock,
+// because the peer had its target ready before it pulled.
 func (s *session) takeExposure(src *source) bool {
-	for {
-		s.mu.Lock()
-		room := s.exposed < maxExposures
-		if room {
-			s.exposed++
-		}
-		s.mu.Unlock()
-		if room || !src.inPlace {
-			return room
-		}
-		select {
-		case <-s.direct.freed:
-		case <-src.closing:
-			return false
-		case <-s.failed:
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.exposed == maxExposures {
+		if !s.awaitFreed(src) {
 			return false
 		}
 	}
+	s.exposed++
+	return true
+}
+
+// awaitFreed drops mu until an exposure has ended. It reports false if the source or the
+// session ends first.
+func (s *session) awaitFreed(src *source) bool {
+	if s.freed == nil {
+		s.freed = make(chan struct{})
+	}
+	freed := s.freed
+	s.mu.Unlock()
+	defer s.mu.Lock()
+	select {
+	case <-freed:
+		return true
+	case <-src.closing:
+	case <-s.failed:
+	}
+	return false
 }
 
 // giveExposure undoes takeExposure. The caller holds mu.
 func (s *session) giveExposure() {
 	s.exposed--
-	select {
-	case s.direct.freed <- struct{}{}:
-	default:
+	if s.freed != nil {
+		close(s.freed)
+		s.freed = nil
 	}
 }
 
-// expose returns nil if that would have to wait for memory.
+// expose lets the peer READ b. It returns nil, and the caller streams b instead,
+// if that would have to wait for memory that others hold.
 func (s *session) expose(src *source, b []byte) *exposure {
-	if !s.takeExposure(src) {
+	taken := s.takeExposure(src)
+	if !taken {
 		return nil
 	}
-	e := &exposure{s: s, src: src, bytes: b}
-	counted, ok, lend := false, false, !src.inPlace && s.direct.lends()
-	src.use(func() {
-		src.exposures.Add(1)
-		counted, ok = true, src.inPlace || lend || e.stage()
-	})
-	if ok {
-		e.grant, ok = s.direct.grant(e.bytes, lend)
+	e := &exposure{s: s, src: src}
+	counted := src.use(func() { src.exposures.Add(1) })
+	if counted && e.open(b) {
+		return e
 	}
-	if ok {
-		// Binding can wait for the peer, so the source may have closed meanwhile.
-		tracked := false
-		src.use(func() {
-			e.offer = offer{addr: verbs.Address(e.bytes), key: e.grant.key, size: len(b), sum: s.codec.sum(e.bytes)}
-			tracked = s.track(e, lend)
-		})
-		if tracked {
-			return e
-		}
-		s.direct.revoke(e.grant, e.bytes)
-	}
-	e.staging.TryRelease()
 	if counted {
 		src.exposures.Done()
 	}
@@ -89,15 +83,75 @@ func (s *session) expose(src *source, b []byte) *exposure {
 	return nil
 }
 
-func (e *exposure) stage() (ok bool) {
-	size := pieceSize
-	for size/2 >= len(e.bytes) {
-		size /= 2
+// open drops the cause of a failure, because the stream is the remedy for all.
+func (e *exposure) open(b []byte) (ok bool) {
+	s := e.s
+	lend := !e.src.inPlace && s.stream.CanCopyExposures()
+	memory, err := e.register(b, lend)
+	// Streaming would take large buffers from the same budget, and so crowd out later READs too.
+	for errors.Is(err, remote.ErrExhausted) && s.awaitOwnMemory(e.src) {
+		memory, err = e.register(b, lend)
 	}
-	if e.staging, ok = e.s.direct.pool.Borrow(nil, size); ok {
-		e.bytes = append(e.staging.Bytes()[:0], e.bytes...)
+	if err != nil {
+		return false
+	}
+	e.grant, err = s.stream.Expose(context.Background(), memory)
+	if err != nil {
+		return false
+	}
+	// Binding can wait for the peer, so the source may have closed meanwhile.
+	e.src.use(func() {
+		e.offer = offer{addr: e.grant.Addr, key: e.grant.Key, size: len(b), sum: s.codec.sum(memory.Bytes), epoch: e.grant.Epoch}
+		ok = s.track(e, lend)
+	})
+	if !ok {
+		_ = e.grant.Revoke() // which quarantines the bytes if it fails
 	}
 	return ok
+}
+
+// awaitOwnMemory waits for the end of an exposure that has been offered, if there is one.
+func (s *session) awaitOwnMemory(src *source) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.offered > 0 && s.awaitFreed(src)
+}
+
+// register returns b, or a copy of it, in memory that the peer can be let to read.
+func (e *exposure) register(b []byte, lend bool) (remote.Registration, error) {
+	trustPeers := e.s.cfg.TrustPeers
+	m, usable := e.s.stream.Remote(trustPeers)
+	switch {
+	case !usable:
+		return remote.Registration{}, engine.ErrPathChanged
+	case lend: // the exposure may outlast the caller's use of b, and so shares no registration
+		return m.OwnSource(b)
+	case !e.src.inPlace:
+		return e.copyOf(m, b)
+	case !m.PrefersStandIn():
+		r, err := m.Source(b, trustPeers)
+		if errors.Is(err, syscall.EFAULT) { // read-only memory
+			return e.copyOf(m, b)
+		}
+		return r, err
+	}
+	if r, ok := m.RegisteredSource(b); ok {
+		return r, nil
+	}
+	return e.copyOf(m, b)
+}
+
+func (e *exposure) copyOf(m remote.Memory, b []byte) (remote.Registration, error) {
+	r, err := m.StandInSource(len(b))
+	if err != nil {
+		return r, err
+	}
+	open := e.src.use(func() { copy(r.Bytes, b) })
+	if !open {
+		r.Release()
+		return r, net.ErrClosed
+	}
+	return r, nil
 }
 
 func (s *session) track(e *exposure, lent bool) bool {
@@ -110,9 +164,10 @@ func (s *session) track(e *exposure, lent bool) bool {
 		e.src.lent = append(e.src.lent, e.grant)
 	}
 	s.lastTag++
+	s.offered++
 	e.offer.id, s.exposures[s.lastTag] = s.lastTag, e
 	// Revoking under a READ would end the connection anyway.
-	e.lease = time.AfterFunc(s.cfg.StallTimeout, func() { s.stalled("release a body that was exposed to it") })
+	e.lease = s.expect("release a body that was exposed to it", nil)
 	return true
 }
 
@@ -124,21 +179,21 @@ func (s *session) releaseArrived(f frame) error {
 		return violation("it released something that was not exposed")
 	}
 	delete(s.exposures, f.id)
-	s.giveExposure()
 	if f.flags&flagRead != 0 {
-		s.stats.sentByRead.Add(uint64(len(e.bytes)))
+		s.stats.sentByRead.Add(uint64(e.offer.size))
 	}
 	s.progress.Add(1)
-	go e.end() // which makes system calls
+	go e.end() // which waits for the device
 	return nil
 }
 
 func (e *exposure) end() {
-	e.lease.Stop()
-	e.s.direct.revoke(e.grant, e.bytes)
+	e.lease.stop()
+	_ = e.grant.Revoke() // which quarantines the bytes if it fails
 	e.s.mu.Lock()
-	e.src.lent = slices.DeleteFunc(e.src.lent, func(g grant) bool { return g == e.grant })
+	e.src.lent = slices.DeleteFunc(e.src.lent, func(g *engine.Exposure) bool { return g == e.grant })
+	e.s.offered--
+	e.s.giveExposure()
 	e.s.mu.Unlock()
-	e.staging.TryRelease()
 	e.src.exposures.Done()
 }

@@ -2,12 +2,16 @@ package rpc
 
 import (
 	"bytes"
+	"context"
+	"io"
 	"maps"
+	"net"
 	"testing"
 )
 
 func FuzzPreface(f *testing.F) {
 	f.Add(rawPreface(featureRead).encode())
+	f.Add(streamsPreface().encode())
 	f.Add([]byte("SLRP\xff"))
 	f.Add([]byte("HTTP/1.1 400 Bad Request"))
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -32,7 +36,8 @@ func FuzzFrame(f *testing.F) {
 	f.Add(appendFrame(nil, kindData, flagCompressed, 7, []byte("payload")))
 	f.Add(bytes.Repeat([]byte{255}, frameHeaderSize))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		fr, size, err := parseFrame(b, limit)
+		var fr frame
+		size, err := fr.parse(b, limit)
 		if err == nil && (size < frameHeaderSize || size > frameHeaderSize+limit) {
 			t.Fatalf("accepted a size of %d", size)
 		}
@@ -40,7 +45,8 @@ func FuzzFrame(f *testing.F) {
 			return
 		}
 		again := appendFrame(nil, fr.kind, fr.flags, fr.id, fr.payload)
-		if copy(again[6:8], b[6:]); !bytes.Equal(again, b[:size]) {
+		copy(again[6:8], b[6:])
+		if !bytes.Equal(again, b[:size]) {
 			t.Fatalf("came back as %x", again)
 		}
 	})
@@ -52,7 +58,8 @@ func FuzzMessage(f *testing.F) {
 	f.Add(byte(flagDeferred), rawMessage(0, 0, 0, message{size: 1 << 40})[frameHeaderSize:])
 	f.Add(byte(0), bytes.Repeat([]byte{255}, messageHeadSize))
 	f.Fuzz(func(t *testing.T, flags byte, b []byte) {
-		m, err := parseMessage(frame{flags: frameFlags(flags), payload: b}, limit)
+		var m message
+		err := m.parse(frame{flags: frameFlags(flags), payload: b}, limit)
 		if err != nil {
 			return
 		}
@@ -62,6 +69,73 @@ func FuzzMessage(f *testing.F) {
 		if again := rawMessage(0, 0, 0, m)[frameHeaderSize:]; !bytes.Equal(again, b) {
 			t.Fatalf("came back as %x", again)
 		}
+	})
+}
+
+func FuzzCredit(f *testing.F) {
+	f.Add(encodeCredit(streamWindow))
+	f.Add([]byte{255, 255, 255, 255})
+	f.Fuzz(func(t *testing.T, b []byte) {
+		n, err := parseCredit(b)
+		if err == nil && (n < 0 || n > streamWindow || !bytes.HasPrefix(b, encodeCredit(n))) {
+			t.Fatalf("accepted %d", n)
+		}
+	})
+}
+
+// FuzzServerSession gives a server all that follows a client's preface. It must let go of
+// everything once the client has left.
+func FuzzServerSession(f *testing.F) {
+	open := rawMessage(kindCall, flagStream, 1, message{name: []byte("s")})
+	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
+	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
+	for _, last := range []frameKind{kindCredit, kindTaken, kindCloseSend, kindEnd} {
+		f.Add(false, appendFrame(bytes.Join([][]byte{open, small, large}, nil), last, 0, 1, encodeCredit(0)))
+	}
+	f.Add(true, append(appendFrame(nil, kindCredentials, 0, 0, appendMetadata(nil, Metadata{"k": "v"})), open...))
+	f.Fuzz(func(t *testing.T, credentials bool, b []byte) {
+		s := NewServer(nil)
+		s.HandleStream("s", func(ctx context.Context, st *Stream) error {
+			_ = st.Send(make([]byte, chunkSize+1)) // the input may have ended the stream
+			return echoStream(ctx, st)
+		})
+		own, peer := net.Pipe()
+		s.adopt(own)
+		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
+		_, _ = peer.Write(append(rawPreface(map[bool]uint32{true: featureCredentials}[credentials]).encode(), b...))
+		must(t, peer.Close())
+		must(t, s.Shutdown(patient(t)))
+		until(t, "no memory is in use", func() bool { return s.Stats().Memory == 0 })
+	})
+}
+
+// FuzzClientSession gives a client with an open stream all that follows a server's preface.
+func FuzzClientSession(f *testing.F) {
+	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
+	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
+	for _, last := range []frameKind{kindCredit, kindTaken, kindCloseSend, kindGoAway} {
+		f.Add(appendFrame(append(bytes.Clone(small), large...), last, 0, 1, encodeCredit(messageCost)))
+	}
+	f.Add(append(bytes.Clone(large), rawMessage(kindReply, flagDeferred, 1, message{})...))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		own, peer := net.Pipe()
+		c := NewClient(own, nil)
+		defer c.Close()
+		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
+		_, err := peer.Write(streamsPreface().encode())
+		must(t, err)
+		st := openStream(context.Background(), t, c, "s")
+		must(t, st.Send(make([]byte, chunkSize+1)))
+		ended := start(func() error {
+			for {
+				if err := recvError(st); err != nil {
+					return err
+				}
+			}
+		})
+		_, _ = peer.Write(b) // the client may drop the peer
+		must(t, peer.Close())
+		_ = await(t, ended) // any end will do
 	})
 }
 
@@ -92,7 +166,7 @@ func FuzzPull(f *testing.F) {
 }
 
 func FuzzOffer(f *testing.F) {
-	f.Add(offer{1, 2, 3, 4, pieceSize}.encode())
+	f.Add(offer{1, 2, 3, 4, pieceSize, 5}.encode())
 	f.Add(offer{size: pieceSize + 1}.encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
 		o, err := parseOffer(b)
@@ -126,9 +200,9 @@ func FuzzDecode(f *testing.F) {
 	f.Fuzz(func(t *testing.T, compression byte, compressed bool, stated uint32, b []byte) {
 		c, size := codec{Compression(compression % 3), true}, int(stated%(chunkSize+1))
 		const guard = 64
-		mem := rawText(0, size+guard)
+		mem := patterned(0, size+guard)
 		intact, err := c.decode(mem[:size], chunk{size: size, compressed: compressed, bytes: b})
-		if !rawHolds(int64(size), mem[size:]) || intact && (err != nil || c.sum(mem[:size]) != 0) {
+		if !holdsPattern(int64(size), mem[size:]) || intact && (err != nil || c.sum(mem[:size]) != 0) {
 			t.Fatalf("it wrote beyond the stated size, or passed a wrong checksum: %v", err)
 		}
 

@@ -15,16 +15,16 @@ import (
 
 // The vectors follow docs/protocol.md. A change to one breaks deployed peers.
 
-func rawHex(t *testing.T, s string) []byte {
+func unhex(t *testing.T, s string) []byte {
 	t.Helper()
 	b, err := hex.DecodeString(strings.ReplaceAll(s, " ", ""))
-	rawMust(t, err)
+	must(t, err)
 	return b
 }
 
 func TestGoldenPreface(t *testing.T) {
-	p := preface{1, 1, featureRead | featureZstd, 0x10000, 0x400, 0x0102030405, 0x060708090a}
-	want := rawHex(t, "534c5250 28 01 01 00 09000000 00000100 00040000 0d0a0d0a 0504030201000000 0a09080706000000")
+	p := preface{1, 1, featureRead | featureZstd, 0x10000, 0x400, 0x0102030405, 0x060708090a, 0}
+	want := unhex(t, "534c5250 28 01 01 00 09000000 00000100 00040000 0d0a0d0a 0504030201000000 0a09080706000000")
 	if got := p.encode(); !bytes.Equal(got, want) {
 		t.Errorf("encoded %x, want %x", got, want)
 	}
@@ -40,6 +40,20 @@ func TestGoldenPreface(t *testing.T) {
 	}
 }
 
+func TestGoldenPrefaceWithStreams(t *testing.T) {
+	p := preface{1, 1, featureStreams | featureRefused, 0x10000, 0x400, 5, 6, 0x0302}
+	want := unhex(t, "534c5250 2c 01 01 00 50000000 00000100 00040000 0d0a0d0a 0500000000000000 0600000000000000 02030000")
+	if got := p.encode(); !bytes.Equal(got, want) {
+		t.Errorf("encoded %x, want %x", got, want)
+	}
+	if got, size, err := parsePreface(want); got != p || size != len(want) || err != nil {
+		t.Errorf("parsed %+v, %d, %v", got, size, err)
+	}
+	if featureCredentials != 0x20 || streamWindow != 256<<10 || costOfMessage(3, 64<<10) != 67+64<<10 || costOfMessage(3, 64<<10+1) != 67 {
+		t.Error("a feature or the flow control has changed")
+	}
+}
+
 func TestGoldenFrames(t *testing.T) {
 	const id, idHex = 0x0807060504030201, " 0102030405060708 "
 	none := []byte{}
@@ -50,7 +64,19 @@ func TestGoldenFrames(t *testing.T) {
 	data := chunk{0x300, 0xa1a2a3a4, true, []byte("zz")}
 	dataHead := data.head()
 	exposed := offer{id: 5, addr: 0x7f0102030405, key: 0xb1b2b3b4, sum: 0xa1a2a3a4, size: 0x4000}
-	asMessage := func(f frame) (any, error) { return parseMessage(f, 1<<10) }
+	small := message{0, 2, 0xa1a2a3a4, none, none, []byte("H"), []byte("hi")}
+	large := message{3 | messageSource, 0x10001, 0, none, none, none, none}
+	status := statusMessage(&Error{Code: NotFound, Message: "no", Details: "D"}, 1<<10)
+	asStreamMessage := func(f frame) (any, error) {
+		var m message
+		err := m.parseInStream(f, 1<<10)
+		return m, err
+	}
+	asMessage := func(f frame) (any, error) {
+		var m message
+		err := m.parse(f, 1<<10)
+		return m, err
+	}
 	for _, v := range []struct {
 		name    string
 		encoded []byte
@@ -72,13 +98,30 @@ func TestGoldenFrames(t *testing.T) {
 		{"expose", appendFrame(nil, kindExpose, 0, id, exposed.encode()), "1c000000 06 00 0000" + idHex +
 			"0500000000000000 05040302017f0000 b4b3b2b1 00400000 a4a3a2a1", func(f frame) (any, error) { return parseOffer(f.payload) }, exposed},
 		{"release", appendFrame(nil, kindRelease, flagRead, id), "00000000 07 10 0000" + idHex, nil, nil},
+		{"open", rawMessage(kindCall, flagStream, id, message{name: []byte("w")}), "21000000 01 40 0000" + idHex +
+			"0000000000000000 0000000000000000 00000000 01000000 00000000 00000000 77", nil, nil},
+		{"message", rawMessage(kindMessage, 0, id, small), "23000000 0a 00 0000" + idHex +
+			"0000000000000000 0200000000000000 a4a3a2a1 00000000 00000000 01000000 48 6869", asStreamMessage, small},
+		{"deferred message", rawMessage(kindMessage, flagDeferred, id, large), "20000000 0a 01 0000" + idHex +
+			"0300000000000080 0100010000000000 00000000 00000000 00000000 00000000", asStreamMessage, large},
+		{"credit", appendFrame(nil, kindCredit, 0, id, encodeCredit(0x10040)), "04000000 0b 00 0000" + idHex + "40000100",
+			func(f frame) (any, error) { return parseCredit(f.payload) }, 0x10040},
+		{"taken", appendFrame(nil, kindTaken, 0, id), "00000000 0c 00 0000" + idHex, nil, nil},
+		{"close send", appendFrame(nil, kindCloseSend, 0, id), "00000000 0d 00 0000" + idHex, nil, nil},
+		{"credentials", appendFrame(nil, kindCredentials, 0, id, appendMetadata(nil, Metadata{"k": "vv"})), "0b000000 09 00 0000" + idHex +
+			"01000000 6b 02000000 7676", func(f frame) (any, error) { return parseMetadata(f.payload) }, Metadata{"k": "vv"}},
+		{"status with details", rawMessage(kindReply, 0, id, status), "23000000 02 00 0000" + idHex +
+			"0500000000000000 0000000000000000 00000000 02000000 00000000 01000000 6e6f 44", nil, nil},
+		{"refused connection", rawMessage(kindGoAway, 0, id, status), "23000000 08 00 0000" + idHex +
+			"0500000000000000 0000000000000000 00000000 02000000 00000000 01000000 6e6f 44", nil, nil},
 		{"go away", appendFrame(nil, kindGoAway, 0, id), "00000000 08 00 0000" + idHex, nil, nil},
 	} {
-		want := rawHex(t, v.hex)
+		want := unhex(t, v.hex)
 		if !bytes.Equal(v.encoded, want) {
 			t.Errorf("%s: encoded %x, want %x", v.name, v.encoded, want)
 		}
-		f, size, err := parseFrame(want, 1<<10)
+		var f frame
+		size, err := f.parse(want, 1<<10)
 		if err != nil || size != len(want) || f.id != id || byte(f.kind) != want[4] || byte(f.flags) != want[5] {
 			t.Errorf("%s: parsed %+v, %d, %v", v.name, f, size, err)
 		} else if v.parse != nil {
@@ -98,7 +141,7 @@ func TestGoldenBodies(t *testing.T) {
 		Zstd:   "28b52ffd 20 09 4b0000 61", // one block that repeats a byte
 	} {
 		dst := make([]byte, 9)
-		_, err := codec{compression: compression}.decode(dst, chunk{size: 9, compressed: true, bytes: rawHex(t, packed)})
+		_, err := codec{compression: compression}.decode(dst, chunk{size: 9, compressed: true, bytes: unhex(t, packed)})
 		if err != nil || string(dst) != "aaaaaaaaa" {
 			t.Errorf("codec %d gave %q, %v", compression, dst, err)
 		}
@@ -108,27 +151,29 @@ func TestGoldenBodies(t *testing.T) {
 // A later version sends a longer preface, and features, frames and flags that are unknown here.
 func TestGoldenLaterVersion(t *testing.T) {
 	const unknownFlag = 0x80
-	later := rawPreface(0xfffffff0)
+	later := rawPreface(0xffffff80)
 	later.newest = 9
-	greeting := append(later.encode(), "more fields"...)
-	greeting[4] = byte(len(greeting))
-	greeting = appendFrame(appendFrame(greeting, 200, 0xff, 1, []byte("news")), 0, 0, 1)
+	opening := append(later.encode(), "more fields"...)
+	opening[4] = byte(len(opening))
+	opening = appendFrame(appendFrame(opening, 200, 0xff, 1, []byte("news")), 0, 0, 1)
 	body := message{size: 2, inline: []byte("hi")}
 
 	// exchange plays the later version on one end of a pipe, and returns the first frame of the other.
 	exchange := func(c net.Conn, send []byte) frame {
-		rawMust(t, c.SetDeadline(time.Now().Add(testenv.Patience)))
+		must(t, c.SetDeadline(time.Now().Add(testenv.Patience)))
 		go c.Write(send) //nolint:errcheck // the reads below fail then
 		in := reader{maxPayload: 1 << 10}
-		for greeted := false; ; {
+		for prefaceRead := false; ; {
 			_, err := in.fill(c.Read)
-			rawMust(t, err)
-			if !greeted {
+			must(t, err)
+			if !prefaceRead {
 				_, in.start, err = parsePreface(in.buffered())
-				rawMust(t, err)
-				greeted = in.start > 0
+				must(t, err)
+				prefaceRead = in.start > 0
 			}
-			if f, ok, _ := in.next(); greeted && ok {
+			var f frame
+			ok, _ := in.next(&f)
+			if prefaceRead && ok {
 				return f
 			}
 		}
@@ -139,15 +184,17 @@ func TestGoldenLaterVersion(t *testing.T) {
 	defer s.Close()
 	s.HandleFunc("", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
 	s.adopt(own)
-	f := exchange(peer, append(bytes.Clone(greeting), rawMessage(kindCall, unknownFlag, 1, body)...))
-	if m, err := parseMessage(f, 0); f.kind != kindReply || err != nil || string(m.inline) != "hi" {
+	f := exchange(peer, append(bytes.Clone(opening), rawMessage(kindCall, unknownFlag, 1, body)...))
+	var m message
+	err := m.parse(f, 0)
+	if f.kind != kindReply || err != nil || string(m.inline) != "hi" {
 		t.Errorf("the server answered %+v, %v", f, err)
 	}
 
 	own, peer = net.Pipe()
 	c := NewClient(own, nil)
 	defer c.Close()
-	ctx, replied := rawContext(t), make(chan string, 1)
+	ctx, replied := patient(t), make(chan string, 1)
 	go func() {
 		reply, err := c.Call(ctx, "", nil)
 		if err != nil {
@@ -155,9 +202,9 @@ func TestGoldenLaterVersion(t *testing.T) {
 		}
 		replied <- string(reply)
 	}()
-	_, err := peer.Write(rawMessage(kindReply, unknownFlag, exchange(peer, greeting).id, body))
-	rawMust(t, err)
-	if got := rawAwait(t, replied, "the call"); got != "hi" {
+	_, err = peer.Write(rawMessage(kindReply, unknownFlag, exchange(peer, opening).id, body))
+	must(t, err)
+	if got := await(t, replied); got != "hi" {
 		t.Errorf("the client got %q", got)
 	}
 }

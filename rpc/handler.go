@@ -2,40 +2,48 @@ package rpc
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"log"
-	"runtime/debug"
-	"sync/atomic"
+	"strconv"
+	"sync"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
-// A method runs on the read loop after quickStreak calls in a row that took under
-// quickTime each.
+// A method runs on the read loop while it is free of debt. Each call there saves about
+// inlineGain, and a slow one holds up the whole connection, for two ticks at most. So a slow
+// call, wherever it ran, adds a debt of as many quick ones as would make up for it. Quick calls
+// also build up savings, because a busy host or the collector makes any call slow now and then.
+// Those never cover a call that blocks.
 const (
 	quickTime   = 20 * time.Microsecond
-	quickStreak = 16
+	inlineGain  = 200 * time.Nanosecond
+	firstDebt   = 16
+	mostDebt    = int32(2 * tickPeriod / inlineGain)
+	mostSavings = mostDebt / 2
 )
 
 type handler struct {
 	method  string
 	plain   func(context.Context, []byte) ([]byte, error)
 	buffers func(context.Context, *Request) (Response, error)
-	streak  atomic.Int32
+	stream  func(context.Context, *Stream) error
+	debt    atomic.Int32
 }
 
+// took records how long one call ran. It writes only on a change, because all
+// connections share the handler.
 func (h *handler) took(d time.Duration) {
-	if streak := h.streak.Load(); d >= quickTime && streak != 0 {
-		h.streak.Store(0)
-	} else if d < quickTime && streak < quickStreak {
-		h.streak.Add(1)
+	switch debt := h.debt.Load(); {
+	case d >= quickTime && debt < mostDebt:
+		h.debt.Store(min(mostDebt, debt+int32(min(d, 2*tickPeriod)/inlineGain)))
+	case d < quickTime && debt > -mostSavings:
+		h.debt.Dec()
 	}
 }
 
-// A serverCall is one call as the server sees it, and its handler's context.
+// A serverCall is one call as the server sees it.
 type serverCall struct {
-	callContext
-	s       *serverSession
+	*callContext
 	id      uint64
 	cost    int64
 	handler *handler
@@ -45,8 +53,9 @@ type serverCall struct {
 	header, body []byte
 	size         int64
 	deferred     bool
-	// charged says that the call counts against the session's requests.
-	charged bool
+	// counted says that a large plain request counts against the session's requests.
+	counted bool
+	stream  *Stream
 
 	response Response
 	plain    [1][]byte // response.Body in the plain form
@@ -57,9 +66,21 @@ type serverCall struct {
 	pulled chan struct{}
 }
 
+// serverCalls spares the collector most of a small call's garbage.
+var serverCalls = sync.Pool{New: func() any { return new(serverCall) }}
+
+// recycle follows finish. The session may still refer to a call that sent no plain reply,
+// and an interceptor may have kept next.
+func (c *serverCall) recycle() {
+	if c.stream == nil && c.pulled == nil && c.s.cfg.Interceptor == nil {
+		*c = serverCall{}
+		serverCalls.Put(c)
+	}
+}
+
 func (c *serverCall) mayRunInline() bool {
-	return c.refusal == nil && !c.deferred && c.handler.streak.Load() >= quickStreak &&
-		c.s.out.hasRoom(bulkBacklog) && !c.s.replies.crowded()
+	return c.refusal == nil && !c.deferred && c.stream == nil && c.handler.debt.Load() <= 0 &&
+		c.s.out.hasRoom(bulkQueueLimit) && !c.s.replies.overdrawn()
 }
 
 func (c *serverCall) serve() { c.run(nil) }
@@ -82,11 +103,11 @@ func (c *serverCall) run(resume func() bool) {
 	}()
 	err := c.intercept(resume == nil)
 	returned = true
-	if !c.deferred {
+	if !c.deferred && c.stream == nil {
 		c.handler.took(time.Since(epoch) - start)
 	}
 	onLoop := resume != nil && resume()
-	if onLoop && (c.response.Release != nil || segments(c.response.Body).size() > chunkSize || !c.s.out.hasRoom(callBacklog)) {
+	if onLoop && (c.response.Release != nil || segments(c.response.Body).size() > chunkSize || !c.s.out.hasRoom(callQueueLimit)) {
 		go c.finish(err, 0, false) // which may block
 		return
 	}
@@ -96,43 +117,61 @@ func (c *serverCall) run(resume func() bool) {
 func (c *serverCall) intercept(mayWait bool) (err error) {
 	defer func() {
 		if v := recover(); v != nil {
-			log.Printf("rpc: panic in %q for %v: %v\n%s", c.handler.method, c.conn.RemoteAddr(), v, debug.Stack())
-			err = errorf(Internal, "the handler of %q panicked: %v", c.handler.method, v)
+			c.s.logPanic(strconv.Quote(c.handler.method), v)
+			err = errorf(Internal, "the handler of %q panicked; the server's log has the cause", c.handler.method)
 		}
 	}()
 	if c.s.cfg.Interceptor == nil {
-		return c.invoke(&c.callContext, mayWait)
+		return c.invoke(c.callContext, mayWait)
 	}
-	return c.s.cfg.Interceptor(&c.callContext, c.handler.method, func(ctx context.Context) error { return c.invoke(ctx, mayWait) })
+	return c.s.cfg.Interceptor(c.callContext, c.handler.method, func(ctx context.Context) error { return c.invoke(ctx, mayWait) })
 }
 
 func (c *serverCall) invoke(ctx context.Context, mayWait bool) (err error) {
 	s := c.s
-	large := c.deferred && c.handler.plain != nil
-	if mayWait && s.replies.crowded() && !s.replies.awaitRoom(ctx.Done()) {
-		return interrupted(ctx)
+	if c.stream != nil {
+		return c.serveStream(ctx)
+	}
+	if mayWait && s.replies.overdrawn() {
+		if err := s.replies.awaitRoom(ctx); err != nil {
+			return err.public()
+		}
 	}
 	pullCtx, stopPulls := c.pullContext(ctx)
 	defer stopPulls()
-	if large && !c.charged {
-		if c.charged = s.requests.take(c.size, pullCtx.Done(), nil); !c.charged {
-			return interrupted(pullCtx)
-		}
-	}
 	if c.handler.plain == nil {
-		req := &Request{Header: c.header, Size: c.size, call: c, ctx: pullCtx}
+		req := &Request{Header: c.header, Size: c.size, s: s, id: c.id, size: c.size, body: c.body, deferred: c.deferred, ctx: pullCtx}
 		defer req.close(stopPulls)
 		c.response, err = c.handler.buffers(ctx, req)
-		return err
+	} else {
+		if err := c.pullRequest(pullCtx); err != nil {
+			return err.public()
+		}
+		c.plain[0], err = c.handler.plain(ctx, c.body)
+		c.response.Body = c.plain[:]
 	}
-	if large {
-		c.body = make([]byte, c.size)
-		if err := s.pullRange(pullCtx, c.id, c.size, 0, segments{c.body}); err != nil {
+	if err == nil && s.cfg.Interceptor != nil {
+		c.sizes.reply.Store(segments(c.response.Body).size())
+	}
+	return err
+}
+
+// pullRequest fetches a large plain request, once.
+func (c *serverCall) pullRequest(ctx context.Context) (err *Error) {
+	if !c.deferred || c.body != nil {
+		return nil
+	}
+	s := c.s
+	if !c.counted {
+		if err := s.requests.take(ctx, c.size); err != nil {
 			return err
 		}
+		c.counted = true
 	}
-	c.plain[0], err = c.handler.plain(ctx, c.body)
-	c.response.Body = c.plain[:]
+	s.mu.Lock()
+	h := c.hold()
+	s.mu.Unlock()
+	c.body, err = s.pullPlain(ctx, c.id, c.size, &h.loan)
 	return err
 }
 
@@ -146,7 +185,7 @@ func (c *serverCall) pullContext(ctx context.Context) (context.Context, context.
 	if ctx.Done() == c.Done() {
 		return pullCtx, cancel
 	}
-	stop := context.AfterFunc(&c.callContext, cancel)
+	stop := context.AfterFunc(c.callContext, cancel)
 	return pullCtx, func() {
 		stop()
 		cancel()
@@ -158,88 +197,112 @@ func (c *serverCall) pullContext(ctx context.Context) (context.Context, context.
 func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	s := c.s
 	defer s.running.Done()
-	if c.charged {
-		defer s.requests.give(c.size)
-	}
-	if c.response.Release != nil {
-		defer c.release()
-	}
+	defer c.recycle()
+	defer c.free()
 	c.cancel()
-
-	m, body := message{header: c.response.Header}, segments(c.response.Body)
-	if err == nil && len(m.header) > s.peer.maxHeader {
-		err = errorf(ResourceExhausted, "the reply's header is %d bytes, and the client's MaxHeaderSize is %d", len(m.header), s.peer.maxHeader)
+	if c.stream != nil {
+		c.finishStream(err, flags)
+		return
 	}
-	if err != nil {
-		m, body = failure(err, s.peer.maxHeader), nil
+
+	if size := len(c.response.Header); err == nil && size > s.peer.maxHeader {
+		err = errorf(ResourceExhausted, "the reply's header is %d bytes, and the client's MaxHeaderSize is %d", size, s.peer.maxHeader)
+	}
+	m, body := c.status(err), segments(nil)
+	if err == nil {
+		m.header, body = c.response.Header, c.response.Body
 	}
 	bodyFlags, held := s.attach(&m, body)
 	defer held.recycle()
-	if bodyFlags&flagDeferred != 0 {
-		s.awaitReplyTurn()
-		s.replyTurn.Unlock()
-		c.deferReply(&m, body)
+	if bodyFlags&flagDeferred == 0 {
+		c.reply(flags|bodyFlags, &m, hold)
 		return
 	}
+	s.awaitReplyTurn()
+	s.replyTurn.Unlock()
+	src := s.openSource(c.id, body, c.handler.buffers != nil)
+	defer s.closeSource(c.id, src, nil)
+	if c.deferReply(&m) {
+		defer s.expect("pull a reply", &s.progress).stop()
+		c.awaitEnd()
+	}
+}
+
+// status returns the reply that stands for err, which may be nil.
+func (c *serverCall) status(err error) message {
+	if err == nil {
+		return message{}
+	}
+	c.s.stats.errors.Inc()
+	return statusMessage(err, c.s.peer.maxHeader)
+}
+
+// reply sends one that ends the call.
+func (c *serverCall) reply(flags frameFlags, m *message, hold bool) {
+	s := c.s
 	// The slot is kept meanwhile, so a client that does not read cannot add calls.
 	if !hold {
 		s.awaitReplyTurn()
 		defer s.replyTurn.Unlock()
 	}
 	s.mu.Lock()
+	c.replied = true
 	s.release(c)
 	failed := s.err != nil
 	s.mu.Unlock()
 	// Otherwise the caller could hear "canceled" just before the connection closes.
 	if !failed {
-		s.sendMessage(kindReply, flags|bodyFlags, c.id, &m, hold)
+		s.sendMessage(kindReply, flags, c.id, m, hold)
+	}
+}
+
+// deferReply sends one that leaves the call open until the client's End. It reports false if
+// that has come already.
+func (c *serverCall) deferReply(m *message) bool {
+	s := c.s
+	s.mu.Lock()
+	ended := c.ended
+	c.replied = true
+	if ended {
+		s.release(c)
+	} else {
+		c.pulled = make(chan struct{})
+		c.countReply(m.size)
+	}
+	s.mu.Unlock()
+	if ended {
+		s.sendMessage(kindReply, 0, c.id, &message{word: uint64(Canceled)}, false)
+		return false
+	}
+	s.sendMessage(kindReply, flagDeferred, c.id, m, false)
+	return true
+}
+
+func (c *serverCall) awaitEnd() {
+	select {
+	case <-c.pulled:
+	case <-c.s.failed:
+	}
+}
+
+// free gives back what the call held, once it has replied.
+func (c *serverCall) free() {
+	if c.response.Release != nil {
+		c.release()
+	}
+	if c.counted {
+		c.s.requests.give(c.size)
+	}
+	if c.held != nil {
+		c.endHolding()
 	}
 }
 
 func (c *serverCall) release() {
 	defer func() {
 		if v := recover(); v != nil {
-			log.Printf("rpc: panic in the Release of %q: %v\n%s", c.handler.method, v, debug.Stack())
+			c.s.logPanic("the Release of "+strconv.Quote(c.handler.method), v)
 		}
 	}()
 	c.response.Release()
-}
-
-func (c *serverCall) deferReply(m *message, body segments) {
-	s := c.s
-	defer s.closeSource(c.id, s.openSource(c.id, body, c.handler.buffers != nil), nil)
-	s.mu.Lock()
-	ended := c.ended
-	if ended {
-		s.release(c)
-	} else {
-		c.pulled = make(chan struct{})
-	}
-	s.mu.Unlock()
-	if ended {
-		s.sendMessage(kindReply, 0, c.id, &message{word: uint64(Canceled)}, false)
-		return
-	}
-	s.replies.force(m.size)
-	defer s.replies.give(m.size)
-	defer s.stallTimer("pull a reply")()
-	s.sendMessage(kindReply, flagDeferred, c.id, m, false)
-	select {
-	case <-c.pulled:
-	case <-s.failed:
-	}
-}
-
-func failure(err error, maxSize int) (m message) {
-	// An error's own methods are the handler's code too.
-	defer func() {
-		if v := recover(); v != nil {
-			m = message{word: uint64(Internal), name: fmt.Appendf(nil, "the handler returned a broken %T", err)}
-		}
-	}()
-	text := err.Error()
-	if e, ok := errors.AsType[*Error](err); ok && error(e) == err { //nolint:errorlint // a wrapper's text is kept whole
-		text = e.Message
-	}
-	return message{word: uint64(CodeOf(err)), name: []byte(text[:min(len(text), maxSize)])}
 }

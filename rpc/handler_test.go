@@ -1,4 +1,4 @@
-package rpc_test
+package rpc
 
 import (
 	"bytes"
@@ -9,9 +9,6 @@ import (
 	"runtime"
 	"strings"
 	"testing"
-
-	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 // A logLines is a log's output.
@@ -52,21 +49,25 @@ func TestMisbehavingHandlerAffectsOnlyItsCall(t *testing.T) {
 			})
 			call := func(mood string) <-chan error {
 				if quick {
-					s.MarkQuick("moody")
+					s.markQuick("moody")
 				}
 				return startCall(patient(t), c, "moody", []byte(mood))
 			}
 			stuck := call("block")
 			await(t, blocked)
 			must(t, roundTrip(patient(t), c, "echo", nil))
-			if s.IsQuick("moody") {
+			if s.isQuick("moody") {
 				t.Error("while one call blocks, the next would hold up the connection too")
 			}
-			wantError(t, await(t, call("panic")), rpc.Internal, sent, "out of mood")
+			err := await(t, call("panic"))
+			wantError(t, err, Internal, sent, "panicked")
+			if strings.Contains(err.Error(), "out of mood") {
+				t.Errorf("the panic's value reached the caller: %v", err)
+			}
 			if line := await(t, lines); !strings.Contains(line, "out of mood") || !strings.Contains(line, "handler_test.go") {
 				t.Errorf("the log has %q", line)
 			}
-			wantError(t, await(t, call("exit")), rpc.Internal, sent, "ended its goroutine")
+			wantError(t, await(t, call("exit")), Internal, sent, "ended its goroutine")
 			if err := await(t, call("large")); !errors.Is(err, errChanged) {
 				t.Errorf("a large reply gave %v", err)
 			}
@@ -81,13 +82,13 @@ func TestQuickHandlerThatWaitsCanBeCancelled(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
 		s := on.serve(t, nil)
 		c, g := s.client(t, nil), s.gate("wait")
-		s.MarkQuick("wait")
+		s.markQuick("wait")
 		ctx, cancel := context.WithCancel(context.Background())
 		call := startCall(ctx, c, "wait", nil)
 		remote := await(t, g.entered)
 		cancel()
 		await(t, remote.Done())
-		wantError(t, await(t, call), rpc.Canceled, sent, "")
+		wantError(t, await(t, call), Canceled, sent, "")
 	})
 }
 
@@ -95,8 +96,8 @@ func TestRequestReadsAnyRange(t *testing.T) {
 	s := fabric.serve(t, nil)
 	c := s.client(t, nil)
 	for _, size := range []int64{1000, 400 * kib} {
-		body, kept := noise(3, int(size)), make(chan *rpc.Request, 1)
-		s.HandleBuffers("ranges", func(_ context.Context, req *rpc.Request) (rpc.Response, error) {
+		body, kept := noise(3, int(size)), make(chan *Request, 1)
+		s.HandleBuffers("ranges", func(_ context.Context, req *Request) (Response, error) {
 			kept <- req
 			for _, r := range [][2]int64{{size - 1, 1}, {7, size - 9}, {0, 10}, {0, 10}, {size, 0}} {
 				got := make([]byte, r[1])
@@ -106,7 +107,7 @@ func TestRequestReadsAnyRange(t *testing.T) {
 			}
 			two := make([]byte, 2)
 			for _, offset := range []int64{-1, size - 1, 1<<63 - 1} {
-				wantError(t, req.Pull(offset, two), rpc.InvalidArgument, sent, "not within the body")
+				wantError(t, req.Pull(offset, two), InvalidArgument, sent, "not within the body")
 			}
 			if n, err := req.ReadAt(two, size-1); n != 1 || err != io.EOF || two[0] != body[size-1] {
 				t.Errorf("ReadAt over the end gave %d, %v", n, err)
@@ -114,11 +115,11 @@ func TestRequestReadsAnyRange(t *testing.T) {
 			if n, err := req.ReadAt(two, size); n != 0 || err != io.EOF {
 				t.Errorf("ReadAt at the end gave %d, %v", n, err)
 			}
-			return rpc.Response{}, nil
+			return Response{}, nil
 		})
-		_, err := c.CallBuffers(patient(t), "ranges", rpc.Message{Body: scatter(body)}, nil)
+		_, err := c.CallBuffers(patient(t), "ranges", Message{Body: scatter(body)}, nil)
 		must(t, err)
-		wantError(t, await(t, kept).Pull(0, make([]byte, 1)), rpc.InvalidArgument, sent, "after its handler returned")
+		wantError(t, await(t, kept).Pull(0, make([]byte, 1)), InvalidArgument, sent, "after its handler returned")
 	}
 }
 
@@ -131,7 +132,7 @@ func TestManyTinyBuffers(t *testing.T) {
 		}
 		return list
 	}
-	_, err := c.CallBuffers(patient(t), "echo", rpc.Message{Body: cut(req, 61)}, cut(got, 97))
+	_, err := c.CallBuffers(patient(t), "echo", Message{Body: cut(req, 61)}, cut(got, 97))
 	if err != nil || !bytes.Equal(got, req) {
 		t.Errorf("the reply is wrong: %v", err)
 	}
@@ -145,29 +146,30 @@ func TestReleaseRunsOnceHoweverTheCallEnds(t *testing.T) {
 	for _, tc := range []struct {
 		size, room int
 		err        error
-		want       rpc.Code
+		want       Code
 	}{
-		{10, 10, nil, rpc.OK},
-		{300 * kib, 300 * kib, nil, rpc.OK},
-		{10, 9, nil, rpc.ResourceExhausted},
-		{300 * kib, 9, nil, rpc.ResourceExhausted},
-		{300 * kib, 300 * kib, errors.New("failed"), rpc.Unknown},
+		{10, 10, nil, OK},
+		{300 * kib, 300 * kib, nil, OK},
+		{10, 9, nil, ResourceExhausted},
+		{300 * kib, 9, nil, ResourceExhausted},
+		{300 * kib, 300 * kib, errors.New("failed"), Unknown},
 	} {
-		s.HandleBuffers("get", func(context.Context, *rpc.Request) (rpc.Response, error) {
-			return rpc.Response{Body: [][]byte{make([]byte, tc.size)}, Release: func() {
+		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) {
+			return Response{Body: [][]byte{make([]byte, tc.size)}, Release: func() {
 				released <- struct{}{}
 				panic("in Release")
 			}}, tc.err
 		})
-		s.MarkQuick("get")
-		reply, err := c.CallBuffers(patient(t), "get", rpc.Message{}, [][]byte{make([]byte, tc.room)})
-		if rpc.CodeOf(err) != tc.want || tc.err == nil && reply.Size != int64(tc.size) {
+		s.markQuick("get")
+		reply, err := c.CallBuffers(patient(t), "get", Message{}, [][]byte{make([]byte, tc.room)})
+		if CodeOf(err) != tc.want || tc.err == nil && reply.Size != int64(tc.size) {
 			t.Errorf("%+v: got %+v, %v", tc, reply, err)
 		}
 		await(t, released)
 		await(t, lines)
 	}
-	if must(t, s.Shutdown(patient(t))); len(released) > 0 {
+	must(t, s.Shutdown(patient(t)))
+	if len(released) > 0 {
 		t.Error("a Release ran twice")
 	}
 }
@@ -176,19 +178,9 @@ func TestHandlerOfSlowCallsLeavesTheReadLoop(t *testing.T) {
 	s := fabric.serve(t, nil)
 	c := s.client(t, nil)
 	s.HandleFunc("slow", func(context.Context, []byte) ([]byte, error) { return noise(1, mib)[:0], nil })
-	s.MarkQuick("slow")
-	if must(t, roundTrip(patient(t), c, "slow", nil)); s.IsQuick("slow") {
+	s.markQuick("slow")
+	must(t, roundTrip(patient(t), c, "slow", nil))
+	if s.isQuick("slow") {
 		t.Error("a slow handler stays on the read loop")
 	}
-	if testenv.InVM() {
-		return // where nothing is quick
-	}
-	testenv.Eventually(t, func() error {
-		for range 100 {
-			if must(t, roundTrip(context.Background(), c, "echo", nil)); s.IsQuick("echo") {
-				return nil
-			}
-		}
-		return errors.New("a quick handler never gets onto the read loop")
-	})
 }

@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net"
 	"os"
 	"runtime"
 	"strings"
@@ -18,21 +17,21 @@ import (
 )
 
 const (
-	rawMaxCalls = 192
-	rawLarge    = 512 << 10
+	limitedCalls = 192
+	largeSize    = 512 << 10
 )
 
-// rawStall leaves a peer that keeps the rules enough time on a busy machine.
-func rawStall() time.Duration {
+// stallTimeout leaves a peer that keeps the rules enough time on a busy machine.
+func stallTimeout() time.Duration {
 	if testenv.InVM() {
 		return 6 * time.Second
 	}
 	return 1500 * time.Millisecond
 }
 
-// rawBombs returns zeros that fit a chunk once they are compressed: 64 MiB in zstd,
+// compressionBombs returns zeros that fit a chunk once they are compressed: 64 MiB in zstd,
 // and 1 MiB in Snappy.
-var rawBombs = sync.OnceValue(func() map[Compression][]byte {
+var compressionBombs = sync.OnceValue(func() map[Compression][]byte {
 	var packed strings.Builder
 	w, _ := zstd.NewWriter(&packed, zstd.WithWindowSize(chunkSize), zstd.WithEncoderConcurrency(1), zstd.WithEncoderLevel(zstd.SpeedFastest))
 	zeros := make([]byte, 1<<20)
@@ -43,19 +42,19 @@ var rawBombs = sync.OnceValue(func() map[Compression][]byte {
 	return map[Compression][]byte{Zstd: []byte(packed.String()), Snappy: s2.EncodeSnappy(nil, zeros)}
 })
 
-// A rawMisdeed is what a client does to lose its connection, and the reason given.
-type rawMisdeed struct {
+// A misdeed is what a client does to lose its connection, and the reason given.
+type misdeed struct {
 	name     string
 	features uint32
 	commit   func(p *rawPeer)
 	reason   string
 }
 
-func rawTarget(t *testing.T, stall time.Duration) (s *Server, address string) {
-	cfg := ServerConfig{Config: rawConfig(), MaxCalls: rawMaxCalls, MaxBytesInFlight: 2 << 20}
+func serveLimited(t *testing.T, stall time.Duration) *service {
+	cfg := ServerConfig{Config: readConfig(), MaxCalls: limitedCalls, MaxBytesInFlight: 2 << 20}
 	cfg.StallTimeout = stall
-	s, address = rawServe(rawContext(t), t, cfg)
-	large := rawText(0, rawLarge)
+	s := fabric.serve(t, &cfg)
+	large := patterned(0, largeSize)
 	s.HandleFunc("small", func(context.Context, []byte) ([]byte, error) { return large[:chunkSize], nil })
 	s.HandleFunc("large", func(context.Context, []byte) ([]byte, error) { return large, nil })
 	s.HandleBuffers("in place", func(context.Context, *Request) (Response, error) { return Response{Body: [][]byte{large}}, nil })
@@ -63,25 +62,18 @@ func rawTarget(t *testing.T, stall time.Duration) (s *Server, address string) {
 		<-ctx.Done()
 		return nil, nil
 	})
-	return s, address
+	return s
 }
 
 // suffer commits the misdeed, and checks that the server lets go of all that the
 // peer had.
-func (m rawMisdeed) suffer(t *testing.T, s *Server, address string) {
-	p := rawConnect(t, address, m.features)
-	var session *serverSession
-	s.mu.Lock()
-	for ss := range s.sessions {
-		if ss.conn.RemoteAddr().(*net.TCPAddr).Port == p.c.LocalAddr().(*net.TCPAddr).Port {
-			session = ss
-		}
-	}
-	s.mu.Unlock()
+func (m misdeed) suffer(t *testing.T, s *service) {
+	p := rawConnect(t, s.address, m.features)
+	session := s.session(t, p.c.LocalAddr())
 	m.commit(p)
 	select {
 	case <-session.finished:
-	case <-time.After(5 * rawStall()):
+	case <-time.After(5 * stallTimeout()):
 		t.Fatal("the peer kept its connection, or its calls")
 	}
 	if !strings.Contains(session.err.Message, m.reason) {
@@ -96,19 +88,20 @@ func (m rawMisdeed) suffer(t *testing.T, s *Server, address string) {
 	}
 }
 
-// rawBoundAllocation fails t if the process allocates more than limit before check.
-func rawBoundAllocation(t *testing.T, limit uint64) (check func()) {
+// boundAllocation fails t if the process allocates more than limit before check.
+func boundAllocation(t *testing.T, limit uint64) (check func()) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	return func() {
 		t.Helper()
-		if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > limit {
+		runtime.ReadMemStats(&after)
+		if after.TotalAlloc-before.TotalAlloc > limit {
 			t.Errorf("%d KiB were allocated, and the bound is %d", (after.TotalAlloc-before.TotalAlloc)>>10, limit>>10)
 		}
 	}
 }
 
-func rawLiveHeap() uint64 {
+func liveHeap() uint64 {
 	var stats runtime.MemStats
 	runtime.GC()
 	runtime.ReadMemStats(&stats)
@@ -120,18 +113,18 @@ func TestHostileClientThatStalls(t *testing.T) {
 		return func(p *rawPeer) {
 			p.call(1, method, 0)
 			p.expect(kindReply)
-			p.obtain(1, 0, rawLarge)
+			p.obtain(1, 0, largeSize)
 			p.send(kindEnd, 0, 1)
 		}
 	}
 	flood := func(method string, size int64) func(*rawPeer) {
 		return func(p *rawPeer) {
-			for id := range uint64(rawMaxCalls) {
+			for id := range uint64(limitedCalls) {
 				p.call(id, method, size)
 			}
 		}
 	}
-	misdeeds := []rawMisdeed{
+	misdeeds := []misdeed{
 		{"never releases a copy", featureRead, keep("large"), "did not release"},
 		{"never releases in place", featureRead, keep("in place"), "did not release"},
 		{"never pulls", 0, flood("large", 0), "did not pull"},
@@ -140,18 +133,18 @@ func TestHostileClientThatStalls(t *testing.T) {
 		{"never reads what it pulls", 0, func(p *rawPeer) {
 			p.call(1, "large", 0)
 			p.expect(kindReply)
-			p.send(kindPull, 0, 1, pullRequest{1, 0, rawLarge}.encode())
+			p.send(kindPull, 0, 1, pullRequest{1, 0, largeSize}.encode())
 		}, "StallTimeout"},
 	}
-	s, address := rawTarget(t, rawStall())
-	good := rawClient(rawContext(t), t, address, ClientConfig{Config: rawConfig()})
+	s := serveLimited(t, stallTimeout())
+	good := fabric.fixedClient(t, s.address, readConfig())
 	// Between them, they ask the server to hold 300 MiB. It may queue one small
 	// reply for each call that it allows, in a buffer that is growing.
-	bound := rawLiveHeap() + 3*rawMaxCalls*chunkSize
+	bound := liveHeap() + 3*limitedCalls*chunkSize
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	for _, m := range misdeeds {
-		wg.Go(func() { t.Run(m.name, func(t *testing.T) { m.suffer(t, s, address) }) })
+		wg.Go(func() { t.Run(m.name, func(t *testing.T) { m.suffer(t, s) }) })
 	}
 	dropped := make(chan struct{})
 	go func() {
@@ -162,10 +155,10 @@ func TestHostileClientThatStalls(t *testing.T) {
 		select {
 		case <-dropped:
 			last = true
-		case <-time.After(rawStall() / 4):
+		case <-time.After(stallTimeout() / 4):
 		}
-		rawEcho(t, good, 300<<10)
-		if live := rawLiveHeap(); live > bound {
+		mustEcho(t, good, 300<<10)
+		if live := liveHeap(); live > bound {
 			t.Errorf("the heap holds %d MiB, and the bound is %d", live>>20, bound>>20)
 		}
 	}
@@ -178,7 +171,7 @@ func TestHostileClientThatLies(t *testing.T) {
 	}
 	pulled := func(answer func(p *rawPeer, tag uint64)) func(*rawPeer) {
 		return func(p *rawPeer) {
-			p.call(1, "echo", rawLarge)
+			p.call(1, "echo", largeSize)
 			answer(p, p.expectPull().tag)
 		}
 	}
@@ -200,9 +193,9 @@ func TestHostileClientThatLies(t *testing.T) {
 			}
 		}
 	}
-	bombs, full := rawBombs(), make([]byte, chunkSize)
-	misdeeds := []rawMisdeed{
-		{"passes MaxCalls", 0, waiting(rawMaxCalls+1, nil), "more calls or bytes"},
+	bombs, full := compressionBombs(), make([]byte, chunkSize)
+	misdeeds := []misdeed{
+		{"passes MaxCalls", 0, waiting(limitedCalls+1, nil), "more calls or bytes"},
 		{"passes MaxBytesInFlight", 0, waiting(33, full), "more calls or bytes"},
 		{"reuses an id", 0, func(p *rawPeer) { p.call(1, "wait", 0); p.call(1, "wait", 0) }, "id of an open call"},
 		{"frame of 4 GiB", 0, func(p *rawPeer) { p.write([]byte("\xff\xff\xff\xff\x01...........")) }, "a frame of"},
@@ -227,29 +220,29 @@ func TestHostileClientThatLies(t *testing.T) {
 			p.data(tag, chunk{size: 2, bytes: full[:2]})
 		}, "more of a body"},
 		{"larger offer than was pulled", featureRead, pulled(func(p *rawPeer, tag uint64) {
-			p.send(kindExpose, 0, tag, offer{size: rawLarge + 1}.encode())
+			p.send(kindExpose, 0, tag, offer{size: largeSize + 1}.encode())
 		}), "more of a body"},
 		{"offer with READ off", 0, pulled(func(p *rawPeer, tag uint64) {
-			p.send(kindExpose, 0, tag, offer{size: rawLarge}.encode())
+			p.send(kindExpose, 0, tag, offer{size: largeSize}.encode())
 		}), "more of a body"},
 		{"offer with a false key", featureRead, pulled(func(p *rawPeer, tag uint64) {
-			p.send(kindExpose, 0, tag, offer{addr: 4096, size: rawLarge}.encode())
+			p.send(kindExpose, 0, tag, offer{addr: 4096, size: largeSize}.encode())
 		}), ""}, // the reason is the device's
-		{"pull beyond the end", 0, pull(pullRequest{1, 1, rawLarge}, 1), "beyond the end"},
+		{"pull beyond the end", 0, pull(pullRequest{1, 1, largeSize}, 1), "beyond the end"},
 		{"pull at an offset that wraps", 0, pull(pullRequest{1, 1<<63 - 1, 2}, 1), "beyond the end"},
-		{"too many pulls", 0, pull(pullRequest{1, 0, rawLarge}, 1000), "pulls open"},
+		{"too many pulls", 0, pull(pullRequest{1, 0, largeSize}, 1000), "pulls open"},
 		{"release of nothing", featureRead, func(p *rawPeer) { p.send(kindRelease, 0, 1) }, "not exposed"},
 	}
-	s, address := rawTarget(t, testenv.Patience)
-	good := rawClient(rawContext(t), t, address, ClientConfig{Config: rawConfig()})
+	s := serveLimited(t, testenv.Patience)
+	good := fabric.fixedClient(t, s.address, readConfig())
 	for _, m := range misdeeds {
 		t.Run(m.name, func(t *testing.T) {
-			defer rawBoundAllocation(t, 24<<20)()
-			m.suffer(t, s, address)
-			rawEcho(t, good, 100)
+			defer boundAllocation(t, 24<<20)()
+			m.suffer(t, s)
+			mustEcho(t, good, 100)
 		})
 	}
-	rawEcho(t, good, rawLarge)
+	mustEcho(t, good, largeSize)
 }
 
 func TestHostileServer(t *testing.T) {
@@ -263,37 +256,37 @@ func TestHostileServer(t *testing.T) {
 		reason string
 	}{
 		{"never releases a cancelled call", func(p *rawPeer, id uint64, cancel func()) {
-			p.obtain(id, 0, rawLarge)
+			p.obtain(id, 0, largeSize)
 			cancel()
 		}, Canceled, "did not release"},
-		{"never sends", reply(flagDeferred, message{size: rawLarge}), Unavailable, "did not send"},
+		{"never sends", reply(flagDeferred, message{size: largeSize}), Unavailable, "did not send"},
 		{"answers another call", func(p *rawPeer, id uint64, _ func()) {
 			p.write(rawMessage(kindReply, 0, id+1, message{}))
 		}, Unavailable, "not open"},
 		{"body shorter than stated", reply(0, message{size: 9, inline: []byte("8 bytes.")}), Unavailable, "stated size"},
-		{"zstd bomb", reply(flagCompressed, message{size: chunkSize, inline: rawBombs()[Zstd]}), Unavailable, "stated size"},
+		{"zstd bomb", reply(flagCompressed, message{size: chunkSize, inline: compressionBombs()[Zstd]}), Unavailable, "stated size"},
 	}
-	cfg := ClientConfig{Config: rawConfig(), Compression: Zstd}
-	cfg.StallTimeout = rawStall()
-	defer rawBoundAllocation(t, 32<<20)()
+	cfg := ClientConfig{Config: readConfig(), Compression: Zstd}
+	cfg.StallTimeout = stallTimeout()
+	defer boundAllocation(t, 32<<20)()
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	for _, tc := range cases {
 		test := func(t *testing.T) {
 			c, p := rawAccept(t, cfg, rawPreface(featureRead|featureZstd).encode())
-			ctx, cancel := context.WithCancel(rawContext(t))
+			ctx, cancel := context.WithCancel(patient(t))
 			defer cancel()
 			returned := make(chan error, 1)
 			go func() {
-				_, err := c.CallBuffers(ctx, "put", Message{Body: [][]byte{rawText(0, rawLarge)}}, [][]byte{make([]byte, rawLarge)})
+				_, err := c.CallBuffers(ctx, "put", Message{Body: [][]byte{patterned(0, largeSize)}}, [][]byte{make([]byte, largeSize)})
 				returned <- err
 			}()
 			tc.answer(p, p.expect(kindCall).id, cancel)
-			if err := rawAwait(t, returned, "the call"); CodeOf(err) != tc.code {
+			if err := await(t, returned); CodeOf(err) != tc.code {
 				t.Errorf("the call gave %v, want %v", err, tc.code)
 			}
 			s := c.current.Load()
-			rawAwait(t, s.closed, "the end of the connection")
+			await(t, s.closed)
 			if !strings.Contains(s.err.Message, tc.reason) {
 				t.Errorf("the server was dropped because %q, want %q in it", s.err.Message, tc.reason)
 			}

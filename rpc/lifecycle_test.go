@@ -1,17 +1,17 @@
-package rpc_test
+package rpc
 
 import (
 	"context"
 	"errors"
 	"net"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 func TestReconnectsWithoutReplay(t *testing.T) {
@@ -22,8 +22,8 @@ func TestReconnectsWithoutReplay(t *testing.T) {
 		remote := await(t, g.entered)
 		must(t, first.Close())
 		await(t, remote.Done())
-		wantError(t, await(t, call), rpc.Unavailable, sent, "")
-		wantError(t, roundTrip(patient(t), c, "echo", nil), rpc.Unavailable, notSent, "refused")
+		wantError(t, await(t, call), Unavailable, sent, "")
+		wantError(t, roundTrip(patient(t), c, "echo", nil), Unavailable, notSent, "refused")
 
 		second := on.serveAt(t, first.address, nil)
 		must(t, roundTrip(patient(t), c, "echo", noise(1, 100*kib)))
@@ -37,8 +37,9 @@ func TestRedialsAreSharedAndBackOff(t *testing.T) {
 	s := fabric.serve(t, nil)
 	var dials atomic.Int32
 	errDown := errors.New("down")
-	c := s.client(t, &rpc.ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-		if dials.Add(1) > 1 {
+	c := s.client(t, &ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		n := dials.Inc()
+		if n > 1 {
 			return nil, errDown
 		}
 		return fabric.dial(ctx, network, address)
@@ -49,7 +50,7 @@ func TestRedialsAreSharedAndBackOff(t *testing.T) {
 	for range 16 {
 		wg.Go(func() {
 			for dials.Load() < 6 {
-				if err := roundTrip(patient(t), c, "echo", nil); !errors.Is(err, errDown) || !errors.Is(err, rpc.ErrNotSent) {
+				if err := roundTrip(patient(t), c, "echo", nil); !errors.Is(err, errDown) || !errors.Is(err, ErrNotSent) {
 					t.Errorf("got %v", err)
 					return
 				}
@@ -66,8 +67,9 @@ func TestCallsWaitingForADialCanEnd(t *testing.T) {
 	s := fabric.serve(t, nil)
 	var dialed atomic.Bool
 	hanging := make(chan context.Context, 1)
-	c := s.client(t, &rpc.ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
-		if !dialed.Swap(true) {
+	c := s.client(t, &ClientConfig{Dial: func(ctx context.Context, network, address string) (net.Conn, error) {
+		again := dialed.Swap(true)
+		if !again {
 			return fabric.dial(ctx, network, address)
 		}
 		hanging <- ctx
@@ -77,10 +79,10 @@ func TestCallsWaitingForADialCanEnd(t *testing.T) {
 	must(t, s.Shutdown(patient(t)))
 	call := startCall(patient(t), c, "echo", nil)
 	dial := await(t, hanging)
-	wantError(t, roundTrip(within(t, time.Millisecond), c, "echo", nil), rpc.DeadlineExceeded, notSent, "")
+	wantError(t, roundTrip(within(t, time.Millisecond), c, "echo", nil), DeadlineExceeded, notSent, "")
 	must(t, c.Close())
 	await(t, dial.Done())
-	wantError(t, await(t, call), rpc.Unavailable, notSent, "the client is closed")
+	wantError(t, await(t, call), Unavailable, notSent, "the client is closed")
 }
 
 func TestClientClose(t *testing.T) {
@@ -90,10 +92,11 @@ func TestClientClose(t *testing.T) {
 		call := startCall(context.Background(), c, "wait", nil)
 		remote := await(t, g.entered)
 		must(t, c.Close())
-		wantError(t, await(t, call), rpc.Unavailable, sent, "the client is closed")
+		wantError(t, await(t, call), Unavailable, sent, "the client is closed")
 		await(t, remote.Done())
 		err := roundTrip(patient(t), c, "echo", nil)
-		if wantError(t, err, rpc.Unavailable, notSent, "the client is closed"); !errors.Is(err, net.ErrClosed) {
+		wantError(t, err, Unavailable, notSent, "the client is closed")
+		if !errors.Is(err, net.ErrClosed) {
 			t.Errorf("%v is not net.ErrClosed", err)
 		}
 	})
@@ -103,17 +106,17 @@ func TestNewClientDoesNotReconnect(t *testing.T) {
 	s := fabric.serve(t, nil)
 	nc, err := fabric.dial(patient(t), fabric.network, s.address)
 	must(t, err)
-	c := rpc.NewClient(nc, nil)
+	c := NewClient(nc, nil)
 	defer c.Close()
 	must(t, roundTrip(patient(t), c, "echo", nil))
 	must(t, s.Shutdown(patient(t)))
 	fabric.serveAt(t, s.address, nil)
-	wantError(t, roundTrip(patient(t), c, "echo", nil), rpc.Unavailable, notSent, "shutting down")
+	wantError(t, roundTrip(patient(t), c, "echo", nil), Unavailable, notSent, "shutting down")
 }
 
 func TestShutdownDrains(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
-		s := on.serve(t, &rpc.ServerConfig{MaxCalls: 2})
+		s := on.serve(t, &ServerConfig{MaxCalls: 2})
 		c, g := s.client(t, nil), s.gate("wait")
 		s.client(t, nil) // an idle one holds nothing up
 		small, large := startCall(patient(t), c, "wait", noise(1, 10)), startCall(patient(t), c, "wait", noise(2, 400*kib))
@@ -124,7 +127,7 @@ func TestShutdownDrains(t *testing.T) {
 		if err := s.Shutdown(within(t, 20*time.Millisecond)); !errors.Is(err, context.DeadlineExceeded) || remote.Err() != nil {
 			t.Fatalf("with calls in flight, Shutdown gave %v and left their context at %v", err, remote.Err())
 		}
-		wantError(t, await(t, queued), rpc.Unavailable, notSent, "")
+		wantError(t, await(t, queued), Unavailable, notSent, "")
 		done := start(func() error { return s.Shutdown(patient(t)) })
 		g.open()
 		must(t, errors.Join(await(t, done), s.Close(), await(t, small), await(t, large)))
@@ -133,7 +136,7 @@ func TestShutdownDrains(t *testing.T) {
 
 func TestShutdownDropsAPeerThatNeverSpoke(t *testing.T) {
 	l := newPipeListener()
-	s := serveOn(t, l, &rpc.ServerConfig{Config: rpc.Config{StallTimeout: time.Hour}})
+	s := serveOn(t, l, &ServerConfig{Config: Config{StallTimeout: time.Hour}})
 	silent, err := l.dial(patient(t), "", "")
 	must(t, err)
 	defer silent.Close()
@@ -145,10 +148,10 @@ func TestShutdownDropsAPeerThatNeverSpoke(t *testing.T) {
 
 // However the end comes, a call runs at most once, and not at all if it says so.
 func TestStoppingUnderLoad(t *testing.T) {
-	stops := map[string]func(*service, *rpc.Client) error{
-		"Shutdown":     func(s *service, _ *rpc.Client) error { return s.Shutdown(patient(t)) },
-		"Server.Close": func(s *service, _ *rpc.Client) error { return s.Close() },
-		"Client.Close": func(_ *service, c *rpc.Client) error { return c.Close() },
+	stops := map[string]func(*service, *Client) error{
+		"Shutdown":     func(s *service, _ *Client) error { return s.Shutdown(patient(t)) },
+		"Server.Close": func(s *service, _ *Client) error { return s.Close() },
+		"Client.Close": func(_ *service, c *Client) error { return c.Close() },
 	}
 	rounds := 2
 	if testenv.InVM() {
@@ -163,7 +166,8 @@ func TestStoppingUnderLoad(t *testing.T) {
 				busy := make(chan struct{})
 				signal := sync.OnceFunc(func() { close(busy) })
 				s.HandleFunc("count", func(_ context.Context, req []byte) ([]byte, error) {
-					if runs[req[0]].Add(1) > int32(3+10*round) {
+					n := runs[req[0]].Inc()
+					if n > int32(3+10*round) {
 						signal()
 					}
 					return req, nil
@@ -174,8 +178,10 @@ func TestStoppingUnderLoad(t *testing.T) {
 				for i := range runs {
 					wg.Go(func() {
 						req := make([]byte, 1+i/6*300*kib)
-						for req[0] = byte(i); errs[i] == nil; {
-							if errs[i] = roundTrip(context.Background(), c, "count", req); errs[i] == nil {
+						req[0] = byte(i)
+						for errs[i] == nil {
+							errs[i] = roundTrip(context.Background(), c, "count", req)
+							if errs[i] == nil {
 								successes[i]++
 							}
 						}
@@ -187,8 +193,8 @@ func TestStoppingUnderLoad(t *testing.T) {
 				wg.Wait()
 				must(t, s.Shutdown(patient(t)))
 				for i, err := range errs {
-					extra, unsent := runs[i].Load()-successes[i], errors.Is(err, rpc.ErrNotSent)
-					if rpc.CodeOf(err) != rpc.Unavailable || extra > 1 || unsent && extra != 0 || name == "Shutdown" && !unsent {
+					extra, unsent := runs[i].Load()-successes[i], errors.Is(err, ErrNotSent)
+					if CodeOf(err) != Unavailable || extra > 1 || unsent && extra != 0 || name == "Shutdown" && !unsent {
 						t.Errorf("after %s, a call ran %d times and gave %v", name, extra, err)
 					}
 				}
@@ -209,14 +215,14 @@ func (l *failingListener) Accept() (_ net.Conn, err error) {
 }
 
 func TestServeEnds(t *testing.T) {
-	s := rpc.NewServer(nil)
+	s := NewServer(nil)
 	broken := errors.New("broken")
 	if err := s.Serve(&failingListener{newPipeListener(), []error{syscall.EMFILE, syscall.EMFILE, broken}}); !errors.Is(err, broken) {
 		t.Errorf("Serve returned %v, want the first lasting error", err)
 	}
 	must(t, s.Close())
 	l := newPipeListener()
-	if err := s.Serve(l); !errors.Is(err, rpc.ErrServerClosed) {
+	if err := s.Serve(l); !errors.Is(err, ErrServerClosed) {
 		t.Errorf("after Close, Serve returned %v", err)
 	}
 	await(t, l.closed)

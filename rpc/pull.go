@@ -2,13 +2,22 @@ package rpc
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync"
-	"time"
+
+	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/remote"
 )
 
-// pullers is how many pieces of one body are in flight, so that one is being
-// prepared while another moves.
-const pullers = 2
+// pullers returns how many pieces of one body are in flight. Two let one be prepared while
+// another moves, and a card at 400 Gb/s moves one in less time than that takes.
+func (s *session) pullers(useRead bool) int {
+	if useRead && s.stream.Memory().Device.Limits().Card() {
+		return maxPulls
+	}
+	return 2
+}
 
 // A pull is one piece of a deferred body on its way here.
 type pull struct {
@@ -39,7 +48,7 @@ func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64,
 		first *Error
 		wg    sync.WaitGroup
 	)
-	useRead := s.direct != nil && total > s.cfg.ReadThreshold
+	useRead := s.reads && total > s.cfg.ReadThreshold
 	work := func() {
 		for {
 			mu.Lock()
@@ -60,10 +69,9 @@ func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64,
 			}
 		}
 	}
-	if len(rest) > 1 || rest.size() > pieceSize {
-		for range pullers - 1 {
-			wg.Go(work)
-		}
+	pieces := max(int64(len(rest)), (rest.size()+pieceSize-1)/pieceSize)
+	for range min(pieces, int64(s.pullers(useRead))) - 1 {
+		wg.Go(work)
 	}
 	work()
 	wg.Wait()
@@ -76,30 +84,48 @@ func nextPiece(rest segments, useRead bool) segments {
 	for i, b := range rest {
 		if useRead && len(b) >= minExposure {
 			if i == 0 {
-				if n = len(b); n > pieceSize {
+				n = len(b)
+				if n > pieceSize {
 					n -= minExposure // so that its last piece is worth one too
 				}
 			}
 			break
 		}
-		if n += min(len(b), pieceSize); n >= pieceSize {
+		n += min(len(b), pieceSize)
+		if n >= pieceSize {
 			break
 		}
 	}
 	return rest.slice(0, int64(min(n, pieceSize)))
 }
 
+// pullPiece pulls again, as stream bytes, a piece whose READ lost its path.
 func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst segments, useRead bool) *Error {
+	err := s.pullOnce(ctx, id, offset, slices.Clone(dst), useRead)
+	if err == errPullAgain {
+		return s.pullOnce(ctx, id, offset, dst, false)
+	}
+	return err
+}
+
+var errPullAgain = new(Error)
+
+func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst segments, useRead bool) *Error {
 	if ctx.Err() != nil {
 		return interrupted(ctx)
 	}
 	p := &pull{rest: dst, left: int(dst.size()), changed: make(chan struct{}, 1)}
 	req, flags := pullRequest{offset: offset, size: p.left}, frameFlags(0)
-	var target hold
+	var target remote.Registration
 	if useRead && len(dst[0]) >= minExposure {
-		if target, p.mayRead = s.direct.target(dst[0]); p.mayRead {
+		if m, usable := s.stream.Remote(s.cfg.TrustPeers); usable {
+			var err error
+			target, err = m.Target(dst[0])
+			p.mayRead = err == nil
+		}
+		if p.mayRead {
 			flags = flagMayRead
-			defer s.direct.drop(target)
+			defer target.Release()
 		} else {
 			s.stats.fallbacks.Add(1)
 		}
@@ -109,9 +135,11 @@ func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst se
 	req.tag, s.pulls[s.lastTag] = s.lastTag, p
 	s.mu.Unlock()
 	defer s.closePull(req.tag, p)
-	defer s.stallTimer("send a body")()
+	defer s.expect("send a body", &s.progress).stop()
 	s.out.send(kindPull, flags, id, req.encode())
 
+	// The peer counts the pull as open until it has answered all of it.
+	var incomplete *Error
 	for {
 		p.mu.Lock()
 		var next offered
@@ -122,14 +150,16 @@ func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst se
 		p.mu.Unlock()
 		switch {
 		case next.dst != nil:
-			if err := s.readOffer(next, target); err != nil {
+			if err := s.readOffer(next, &target); err == errPullAgain {
+				incomplete = err
+			} else if err != nil {
 				return err
 			}
 			continue
 		case damaged:
 			return errChecksum
 		case left == 0:
-			return nil
+			return incomplete
 		}
 		select {
 		case <-p.changed:
@@ -141,11 +171,17 @@ func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst se
 	}
 }
 
-// readOffer cannot be cancelled, because a device cannot be.
-func (s *session) readOffer(o offered, target hold) *Error {
-	bound := time.AfterFunc(s.cfg.StallTimeout, func() { s.stalled("serve a READ") })
-	err := s.direct.read(o.dst, target, o.offer)
-	bound.Stop()
+// readOffer READs an offered range and releases it. It takes no context, because a
+// posted READ cannot be cancelled; StallTimeout bounds it instead.
+func (s *session) readOffer(o offered, target *remote.Registration) *Error {
+	bound := s.expect("serve a READ", nil)
+	err := s.stream.Fetch(context.Background(), o.dst, target, engine.Range{Addr: o.addr, Key: o.key, Epoch: o.epoch})
+	bound.stop()
+	if errors.Is(err, engine.ErrPathChanged) {
+		s.stats.fallbacks.Add(1)
+		s.out.send(kindRelease, 0, o.id)
+		return errPullAgain
+	}
 	if err != nil {
 		s.abort(err)
 		return s.err
@@ -179,7 +215,8 @@ func (s *session) lockPull(tag uint64) *pull {
 	if p == nil {
 		return nil
 	}
-	if p.mu.Lock(); p.closed {
+	p.mu.Lock()
+	if p.closed {
 		p.mu.Unlock()
 		return nil
 	}

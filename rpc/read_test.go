@@ -13,10 +13,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -25,44 +27,44 @@ import (
 	"github.com/sluice-rdma/sluice/mempool"
 )
 
-// rawMoved is what one end has sent and received, by READ and by stream.
-type rawMoved struct{ sentByRead, sentByStream, receivedByRead, receivedByStream uint64 }
+// moved is what one end has sent and received, by READ and by stream.
+type moved struct{ sentByRead, sentByStream, receivedByRead, receivedByStream uint64 }
 
-// rawWatch returns a function that checks what has moved since.
-func rawWatch(t *testing.T, end interface{ Stats() Stats }) func(rawMoved) {
+// watchMoved returns a function that checks what has moved since.
+func watchMoved(t *testing.T, end interface{ Stats() Stats }) func(moved) {
 	a := end.Stats()
-	return func(want rawMoved) {
+	return func(want moved) {
 		t.Helper()
 		b := end.Stats()
-		got := rawMoved{b.SentByRead - a.SentByRead, b.SentByStream - a.SentByStream, b.ReceivedByRead - a.ReceivedByRead, b.ReceivedByStream - a.ReceivedByStream}
+		got := moved{b.SentByRead - a.SentByRead, b.SentByStream - a.SentByStream, b.ReceivedByRead - a.ReceivedByRead, b.ReceivedByStream - a.ReceivedByStream}
 		if got != want {
 			t.Errorf("the %T moved %+v, want %+v; %d fallbacks", end, got, want, b.ReadFallbacks)
 		}
 	}
 }
 
-// rawSettle returns when the server has handled all that the client has sent.
-func rawSettle(t *testing.T, c *Client) {
+// awaitServer returns when the server has handled all that the client has sent.
+func awaitServer(t *testing.T, c *Client) {
 	t.Helper()
-	rawEcho(t, c, 0)
+	mustEcho(t, c, 0)
 }
 
 func TestReadCountersAndReasons(t *testing.T) {
 	const size = 300 << 10
-	on := rawConfig()
+	on := readConfig()
 	with := func(threshold int64) Config { return Config{TrustPeers: on.TrustPeers, ReadThreshold: threshold} }
-	byRead, byStream := rawMoved{size, 0, size, 0}, rawMoved{0, size, 0, size}
+	byRead, byStream := moved{size, 0, size, 0}, moved{0, size, 0, size}
 	type testCase struct {
 		name                 string
 		client, server       Config
 		wrapped              bool
-		want                 rawMoved
+		want                 moved
 		clientOff, serverOff string
 	}
 	cases := []testCase{
 		{name: "above the threshold", client: on, server: on, want: byRead},
 		{name: "at the threshold", client: with(size), server: with(size), want: byStream},
-		{name: "the receiver's threshold counts", client: with(size), server: with(size - 1), want: rawMoved{size, 0, 0, size}},
+		{name: "the receiver's threshold counts", client: with(size), server: with(size - 1), want: moved{size, 0, 0, size}},
 		{name: "off at the client", client: with(-1), server: on, want: byStream, clientOff: "ReadThreshold", serverOff: "the peer"},
 		{name: "off at the server", client: on, server: with(-1), want: byStream, clientOff: "the peer", serverOff: "ReadThreshold"},
 		{name: "wrapped", client: on, server: on, wrapped: true, want: byStream, clientOff: "wrapper", serverOff: "the peer"},
@@ -74,19 +76,18 @@ func TestReadCountersAndReasons(t *testing.T) {
 	}
 	for _, tc := range cases {
 		t.Run(tc.name, func(t *testing.T) {
-			ctx := rawContext(t)
-			s, address := rawServe(ctx, t, ServerConfig{Config: tc.server})
-			nc := rawDial(ctx, t, address)
+			s := fabric.serve(t, &ServerConfig{Config: tc.server})
+			nc := fabric.connect(t, s.address)
 			if tc.wrapped {
 				nc = struct{ net.Conn }{nc}
 			}
 			c := NewClient(nc, &ClientConfig{Config: tc.client})
 			defer c.Close()
-			checkClient, checkServer := rawWatch(t, c), rawWatch(t, s)
-			rawEcho(t, c, size)
-			rawSettle(t, c)
+			checkClient, checkServer := watchMoved(t, c), watchMoved(t, s)
+			mustEcho(t, c, size)
+			awaitServer(t, c)
 			checkClient(tc.want)
-			checkServer(rawMoved{tc.want.receivedByRead, tc.want.receivedByStream, tc.want.sentByRead, tc.want.sentByStream})
+			checkServer(moved{tc.want.receivedByRead, tc.want.receivedByStream, tc.want.sentByRead, tc.want.sentByStream})
 			for _, off := range [][2]string{{c.Stats().ReadOff, tc.clientOff}, {s.Stats().ReadOff, tc.serverOff}} {
 				if got, want := off[0], off[1]; !strings.Contains(got, want) || want == "" && got != "" {
 					t.Errorf("ReadOff is %q, want %q in it", got, want)
@@ -96,20 +97,20 @@ func TestReadCountersAndReasons(t *testing.T) {
 	}
 }
 
-func rawHeap(_ *testing.T, size int) []byte { return make([]byte, size) }
+func heapBuffer(_ *testing.T, size int) []byte { return make([]byte, size) }
 
-func rawPooled(t *testing.T, size int) []byte {
+func pooledBuffer(t *testing.T, size int) []byte {
 	b, err := mempool.Get(size)
-	rawMust(t, err)
-	t.Cleanup(func() { rawMust(t, b.Release()) })
+	must(t, err)
+	t.Cleanup(func() { must(t, b.Release()) })
 	return b.Bytes()[:size]
 }
 
-func rawRegistered(t *testing.T, size int) []byte {
+func registeredBuffer(t *testing.T, size int) []byte {
 	b := make([]byte, size+3)
 	region, err := mempool.Register(b)
-	rawMust(t, err)
-	t.Cleanup(func() { rawMust(t, region.Close()) })
+	must(t, err)
+	t.Cleanup(func() { must(t, region.Close()) })
 	return b[3:]
 }
 
@@ -123,7 +124,7 @@ func TestReadInPlace(t *testing.T) {
 		{"more buffers than exposures", slices.Repeat([]int{16 * k}, 24), []int{384 * k}},
 		{"lists that do not line up", []int{100*k + 1, 0, 200 * k, 50*k - 1}, []int{100 * k, 200*k + 9, 0, 50*k - 9}},
 	}
-	for name, alloc := range map[string]func(*testing.T, int) []byte{"pool": rawPooled, "registered": rawRegistered, "heap": rawHeap} {
+	for name, alloc := range map[string]func(*testing.T, int) []byte{"pool": pooledBuffer, "registered": registeredBuffer, "heap": heapBuffer} {
 		for _, shape := range shapes {
 			t.Run(name+"/"+shape.name, func(t *testing.T) {
 				list := func(sizes []int) (l segments) {
@@ -133,27 +134,27 @@ func TestReadInPlace(t *testing.T) {
 					return l
 				}
 				request, reply, store := list(shape.client), list(shape.client), list(shape.server)
-				ctx, size := rawContext(t), uint64(request.size())
-				s, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+				ctx, size := patient(t), uint64(request.size())
+				s := fabric.serve(t, &ServerConfig{Config: readConfig()})
 				released := make(chan struct{})
 				s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
 					err := req.Pull(0, store...)
-					if !rawHolds(1, store...) {
+					if !holdsPattern(1, store...) {
 						t.Error("the request arrived changed")
 					}
-					rawFill(2, store...)
+					fillPattern(2, store...)
 					return Response{Body: store, Release: func() { close(released) }}, err
 				})
-				c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
-				checkClient, checkServer := rawWatch(t, c), rawWatch(t, s)
-				rawFill(1, request...)
+				c := fabric.fixedClient(t, s.address, readConfig())
+				checkClient, checkServer := watchMoved(t, c), watchMoved(t, s)
+				fillPattern(1, request...)
 				got, err := c.CallBuffers(ctx, "swap", Message{Body: request}, reply)
-				if err != nil || uint64(got.Size) != size || !rawHolds(2, reply...) {
+				if err != nil || uint64(got.Size) != size || !holdsPattern(2, reply...) {
 					t.Fatalf("the reply of %d bytes is wrong: %v", got.Size, err)
 				}
-				rawAwait(t, released, "the reply's release")
-				checkClient(rawMoved{size, 0, size, 0})
-				checkServer(rawMoved{size, 0, size, 0})
+				await(t, released)
+				checkClient(moved{size, 0, size, 0})
+				checkServer(moved{size, 0, size, 0})
 			})
 		}
 	}
@@ -161,46 +162,46 @@ func TestReadInPlace(t *testing.T) {
 
 func TestReadStreamsSmallBuffers(t *testing.T) {
 	const large, small = 256 << 10, 100
-	ctx, cfg := rawContext(t), rawConfig()
+	ctx, cfg := patient(t), readConfig()
 	cfg.Checksum = true
-	_, address := rawServe(ctx, t, ServerConfig{Config: cfg})
-	c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
+	s := fabric.serve(t, &ServerConfig{Config: cfg})
+	c := fabric.fixedClient(t, s.address, cfg)
 	list := func() segments { return segments{make([]byte, large), make([]byte, small), make([]byte, large)} }
-	request, reply, check := list(), list(), rawWatch(t, c)
-	rawFill(1, request...)
-	if _, err := c.CallBuffers(ctx, "echo", Message{Body: request}, reply); err != nil || !rawHolds(1, reply...) {
+	request, reply, check := list(), list(), watchMoved(t, c)
+	fillPattern(1, request...)
+	if _, err := c.CallBuffers(ctx, "echo", Message{Body: request}, reply); err != nil || !holdsPattern(1, reply...) {
 		t.Fatalf("the reply is wrong: %v", err)
 	}
-	check(rawMoved{2 * large, small, 2 * large, small})
+	check(moved{2 * large, small, 2 * large, small})
 }
 
 func TestReadBeyond4GiB(t *testing.T) {
 	const (
 		count = 5000
-		unit  = 16 * 65521 // whole periods of rawNoise, so that the body is the endless text
+		unit  = 16 * 65521 // whole periods of pattern, so that the body is the endless text
 		total = int64(count) * unit
 		size  = 2 * unit
 		at    = total - size - 70001
 	)
-	ctx, cfg := rawContext(t), rawConfig()
+	ctx, cfg := patient(t), readConfig()
 	cfg.MaxBodySize = total
-	s, address := rawServe(ctx, t, ServerConfig{Config: cfg})
+	s := fabric.serve(t, &ServerConfig{Config: cfg})
 	s.HandleBuffers("tail", func(_ context.Context, req *Request) (Response, error) {
 		b := make([]byte, size)
 		if err := req.Pull(total-size+1, b); CodeOf(err) != InvalidArgument {
 			t.Errorf("a pull beyond the end gave %v", err)
 		}
 		err := req.Pull(at, b)
-		if req.Size != total || !rawHolds(at, b) {
+		if req.Size != total || !holdsPattern(at, b) {
 			t.Errorf("the body has %d bytes, want %d, or the wrong ones came", req.Size, total)
 		}
 		return Response{}, err
 	})
-	c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
-	check := rawWatch(t, c)
-	_, err := c.CallBuffers(ctx, "tail", Message{Body: slices.Repeat([][]byte{rawText(0, unit)}, count)}, nil)
-	rawMust(t, err)
-	check(rawMoved{sentByRead: size})
+	c := fabric.fixedClient(t, s.address, cfg)
+	check := watchMoved(t, c)
+	_, err := c.CallBuffers(ctx, "tail", Message{Body: slices.Repeat([][]byte{patterned(0, unit)}, count)}, nil)
+	must(t, err)
+	check(moved{sentByRead: size})
 }
 
 // The name makes "make test" run it without the race detector too, at full size.
@@ -209,24 +210,24 @@ func TestReadAllocatedGiB(t *testing.T) {
 	if race.Enabled || testenv.InVM() || testing.Short() {
 		size = 8 << 20
 	}
-	ctx := rawContext(t)
-	s, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
+	ctx := patient(t)
+	s := fabric.serve(t, &ServerConfig{Config: readConfig()})
 	s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
 		b := make([]byte, req.Size)
 		err := req.Pull(0, b)
-		if !rawHolds(1, b) {
+		if !holdsPattern(1, b) {
 			t.Error("the request arrived changed")
 		}
-		rawFill(2, b)
+		fillPattern(2, b)
 		return Response{Body: [][]byte{b}}, err
 	})
-	c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
-	body, check := [][]byte{rawText(1, size)}, rawWatch(t, c)
+	c := fabric.fixedClient(t, s.address, readConfig())
+	body, check := [][]byte{patterned(1, size)}, watchMoved(t, c)
 	got, err := c.CallBuffers(ctx, "swap", Message{Body: body}, body)
-	if err != nil || got.Size != int64(size) || !rawHolds(2, body...) {
+	if err != nil || got.Size != int64(size) || !holdsPattern(2, body...) {
 		t.Fatalf("the reply of %d bytes is wrong: %v", got.Size, err)
 	}
-	check(rawMoved{uint64(size), 0, uint64(size), 0})
+	check(moved{uint64(size), 0, uint64(size), 0})
 }
 
 func TestReadUnderMemlockLimit(t *testing.T) {
@@ -239,10 +240,9 @@ func TestReadUnderMemlockLimit(t *testing.T) {
 			t.Fatalf("the child is user %d, and may lock %d bytes", os.Geteuid(), limit)
 		}
 		const size = 64 << 20
-		ctx := rawContext(t)
-		_, address := rawServe(ctx, t, ServerConfig{Config: rawConfig()})
-		c := rawClient(ctx, t, address, ClientConfig{Config: rawConfig()})
-		rawEcho(t, c, size)
+		s := fabric.serve(t, &ServerConfig{Config: readConfig()})
+		c := fabric.fixedClient(t, s.address, readConfig())
+		mustEcho(t, c, size)
 		if stats := c.Stats(); min(stats.SentByRead, stats.ReceivedByRead) <= size/2 {
 			t.Fatalf("too little went by READ: %+v", stats)
 		}
@@ -251,37 +251,39 @@ func TestReadUnderMemlockLimit(t *testing.T) {
 	}
 	// The test binary's own folder is closed to other users.
 	self, err := os.Executable()
-	rawMust(t, err)
+	must(t, err)
 	binary, err := os.ReadFile(self)
-	rawMust(t, err)
+	must(t, err)
 	dir, err := os.MkdirTemp("", "sluice")
-	rawMust(t, err)
+	must(t, err)
 	defer os.RemoveAll(dir)
 	child := filepath.Join(dir, "rpc.test")
-	rawMust(t, errors.Join(os.Chmod(dir, 0o755), os.WriteFile(child, binary, 0o755)))
-	cmd := exec.CommandContext(rawContext(t), "prlimit", fmt.Sprint("--memlock=", lockLimit),
+	must(t, errors.Join(os.Chmod(dir, 0o755), os.WriteFile(child, binary, 0o755)))
+	cmd := exec.CommandContext(patient(t), "prlimit", fmt.Sprint("--memlock=", lockLimit),
 		"setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", child, "-test.v", "-test.run", "^"+t.Name()+"$")
 	cmd.Dir, cmd.Env = dir, append(os.Environ(), childEnv+"=1")
 	out, err := cmd.CombinedOutput()
-	if t.Logf("%s", out); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
+	t.Logf("%s", out)
+	if err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
 		t.Fatalf("the child failed: %v", err)
 	}
 }
 
-// rawHandleCopy serves "copy", which echoes through a pool buffer. The buffer is
+// handleCopy serves "copy", which echoes through a pool buffer. The buffer is
 // overwritten the moment that it is released.
-func rawHandleCopy(t *testing.T, s *Server, size int) {
+func handleCopy(t *testing.T, s *service, size int) {
 	s.HandleBuffers("copy", func(_ context.Context, req *Request) (Response, error) {
 		buf, err := mempool.Get(size)
 		if err != nil {
 			return Response{}, err
 		}
 		b := buf.Bytes()[:req.Size]
-		if err = req.Pull(0, b); err == nil && !rawHolds(int64(req.Header[0]), b) {
+		err = req.Pull(0, b)
+		if err == nil && !holdsPattern(int64(req.Header[0]), b) {
 			t.Error("a pull succeeded with the wrong bytes")
 		}
 		return Response{Body: [][]byte{b}, Release: func() {
-			rawFill(999, b)
+			fillPattern(999, b)
 			_ = buf.Release()
 		}}, err
 	})
@@ -292,12 +294,12 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 	if testenv.InVM() {
 		size, rounds = 384<<10, 16
 	}
-	for name, cfg := range map[string]Config{"READ": rawConfig(), "stream": {ReadThreshold: -1}} {
+	for name, cfg := range map[string]Config{"READ": readConfig(), "stream": {ReadThreshold: -1}} {
 		t.Run(name, func(t *testing.T) {
-			ctx := rawContext(t)
-			s, address := rawServe(ctx, t, ServerConfig{Config: cfg})
-			rawHandleCopy(t, s, size)
-			c := rawClient(ctx, t, address, ClientConfig{Config: cfg})
+			ctx := patient(t)
+			s := fabric.serve(t, &ServerConfig{Config: cfg})
+			handleCopy(t, s, size)
+			c := fabric.fixedClient(t, s.address, cfg)
 			var cancelled atomic.Int32
 			caller := func(seed byte, buffers bool, request, reply []byte) {
 				var whole time.Duration
@@ -307,7 +309,7 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 					if round%4 != 0 {
 						time.AfterFunc(rand.N(whole+1), cancel)
 					}
-					rawFill(int64(seed), request)
+					fillPattern(int64(seed), request)
 					start, got := time.Now(), reply
 					var err error
 					if buffers {
@@ -316,8 +318,8 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 						got, err = c.Call(callCtx, "checked", request)
 					}
 					took := time.Since(start)
-					intact := err != nil || len(got) == size && rawHolds(int64(seed), got)
-					rawFill(500, request, reply)
+					intact := err != nil || len(got) == size && holdsPattern(int64(seed), got)
+					fillPattern(500, request, reply)
 					cancel()
 					if round%4 == 0 {
 						whole = took
@@ -329,7 +331,7 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 						cancelled.Add(1)
 					}
 					// A round trip gives a late write the time to land.
-					if _, err := c.Call(ctx, "echo", nil); err != nil || !rawHolds(500, request, reply) {
+					if _, err := c.Call(ctx, "echo", nil); err != nil || !holdsPattern(500, request, reply) {
 						t.Errorf("round %d: the buffers were written after the call, or another call failed: %v", round, err)
 						return
 					}
@@ -337,14 +339,14 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 			}
 			const plainSeed = 200
 			s.HandleFunc("checked", func(_ context.Context, req []byte) ([]byte, error) {
-				if !rawHolds(plainSeed, req) {
+				if !holdsPattern(plainSeed, req) {
 					t.Error("a handler got the wrong bytes")
 				}
 				return req, nil
 			})
 			var wg sync.WaitGroup
 			for _, seed := range []byte{1, 2, plainSeed} {
-				request, reply := rawPooled(t, size), rawPooled(t, size)
+				request, reply := pooledBuffer(t, size), pooledBuffer(t, size)
 				wg.Go(func() { caller(seed, seed != plainSeed, request, reply) })
 			}
 			wg.Wait()
@@ -363,27 +365,27 @@ func TestReadBothWaysOnTinyPool(t *testing.T) {
 	for _, limit := range []int64{512 << 10, 3 << 20} {
 		t.Run(fmt.Sprint(limit>>10, " KiB"), func(t *testing.T) {
 			// Two nodes, each with a pool that its server and its client share.
-			var nodes [2]context.Context
+			var nodes [2]carrier
 			var addresses [2]string
 			// shm itself needs no pool for a body, so a card stands in front of it.
 			card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices["mlx5"])
 			for i := range nodes {
-				nodes[i] = backend.With(rawContext(t), backend.Override{SHM: card, Pool: testenv.NewPool(t, limit)})
-				_, addresses[i] = rawServe(nodes[i], t, ServerConfig{Config: rawConfig()})
+				nodes[i] = fabricWith(conn.Config{}, backend.Set{SHM: card, Pool: testenv.NewPool(t, limit)})
+				addresses[i] = nodes[i].serve(t, &ServerConfig{Config: readConfig()}).address
 			}
 			clients := []*Client{
-				rawClient(nodes[0], t, addresses[1], ClientConfig{Config: rawConfig()}),
-				rawClient(nodes[1], t, addresses[0], ClientConfig{Config: rawConfig()}),
+				nodes[0].fixedClient(t, addresses[1], readConfig()),
+				nodes[1].fixedClient(t, addresses[0], readConfig()),
 			}
 			var wg sync.WaitGroup
 			for i := range calls {
 				wg.Go(func() {
-					c, request, reply := clients[i%2], rawText(i, size), make([]byte, size)
+					c, request, reply := clients[i%2], patterned(i, size), make([]byte, size)
 					var err error
 					if i%3 == 0 {
-						_, err = c.CallBuffers(nodes[0], "echo", Message{Body: [][]byte{request}}, [][]byte{reply})
+						_, err = c.CallBuffers(patient(t), "echo", Message{Body: [][]byte{request}}, [][]byte{reply})
 					} else {
-						reply, err = c.Call(nodes[0], "echo", request)
+						reply, err = c.Call(patient(t), "echo", request)
 					}
 					if err != nil || !bytes.Equal(reply, request) {
 						t.Errorf("call %d got the wrong reply: %v", i, err)

@@ -14,44 +14,47 @@ type Request struct {
 	// Size is the size of the body.
 	Size int64
 
-	call *serverCall
-	ctx  context.Context
+	// These are copies of the serverCall's, since a handler may keep its Request.
+	s        *serverSession
+	id       uint64
+	size     int64
+	body     []byte
+	deferred bool
+	ctx      context.Context
 
-	// mu makes pulls take turns, and guards err.
+	// mu serializes pulls, and guards err.
 	mu sync.Mutex
-	// err lasts, because a pull that was given up is still open at the peer.
-	err error
+	// err fails all later pulls, because one that was given up is still open at the peer.
+	err *Error
 }
 
 // Pull fills the buffers, in order, with the body from offset on. It fails if
 // that range is not within the body, or if the handler's context ends. Nothing
 // touches the buffers after it returns. See [Client.CallBuffers] for the kinds of memory.
 func (r *Request) Pull(offset int64, into ...[]byte) error {
-	c, dst := r.call, segments(into)
+	dst := segments(into)
 	size := dst.size()
-	if offset < 0 || offset > c.size-size {
-		return errorf(InvalidArgument, "%d bytes at offset %d are not within the body of %d bytes", size, offset, c.size)
+	if offset < 0 || offset > r.size-size {
+		return errorf(InvalidArgument, "%d bytes at offset %d are not within the body of %d bytes", size, offset, r.size)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
 	case r.err != nil:
-	case !c.deferred:
-		dst.fill(c.body[offset:][:size])
+	case !r.deferred:
+		dst.fill(r.body[offset:][:size])
 	default:
-		if err := c.s.pullRange(r.ctx, c.id, c.size, offset, dst); err != nil {
-			r.err = err
-		}
+		r.err = r.s.pullRange(r.ctx, r.id, r.size, offset, dst)
 	}
-	return r.err
+	return r.err.public()
 }
 
 // ReadAt implements [io.ReaderAt] with [Request.Pull].
 func (r *Request) ReadAt(p []byte, offset int64) (int, error) {
-	if offset >= r.call.size {
+	if offset >= r.size {
 		return 0, io.EOF
 	}
-	n := int(min(int64(len(p)), r.call.size-max(offset, 0)))
+	n := int(min(int64(len(p)), r.size-max(offset, 0)))
 	if err := r.Pull(offset, p[:n]); err != nil {
 		return 0, err
 	}

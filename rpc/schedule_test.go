@@ -1,4 +1,4 @@
-package rpc_test
+package rpc
 
 import (
 	"bytes"
@@ -7,7 +7,6 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"sync"
 	"testing"
 	"time"
@@ -17,7 +16,6 @@ import (
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
-	"github.com/sluice-rdma/sluice/rpc"
 )
 
 // A seed fixes a schedule's settings, calls and fault. The timing between
@@ -32,12 +30,14 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 func TestSchedules(t *testing.T) {
 	count := *seeds
 	if count == 0 {
-		if count = 30; testenv.InVM() {
+		count = 30
+		if testenv.InVM() {
 			count = 3
 		}
 	}
 	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
-		if !t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { runSchedule(t, rand.New(rand.NewPCG(seed, 0))) }) {
+		passed := t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { runSchedule(t, rand.New(rand.NewPCG(seed, 0))) })
+		if !passed {
 			t.Fatalf("replay with: go test ./rpc -run Schedules -seed %d -seeds 1 -count 100", seed)
 		}
 	}
@@ -49,26 +49,19 @@ func onDevice(t *testing.T, r *rand.Rand, model string) (carrier, *faulty.Provid
 	profile.JitterSeed = r.Uint64()
 	device := faulty.Wrap(testenv.Current().Provider(t), profile)
 	t.Cleanup(func() { must(t, device.Violations()) })
-	override := backend.Override{RDMA: device, SHM: device, Pool: testenv.NewPool(t, pick[int64](r, 0, 0, 2*mib))}
+	set := backend.Set{RDMA: device, SHM: device, Pool: testenv.NewPool(t, pick[int64](r, 0, 0, 2*mib))}
 	// Pings are off, because they would hide a lost wake-up.
 	cfg := conn.Config{LivenessTimeout: -1, RecvDepth: pick(r, 0, 3), SendDepth: pick(r, 0, 1)}
-	on := fabric
-	on.listen = func(network, address string) (net.Listener, error) {
-		return (&conn.ListenConfig{Config: cfg}).Listen(backend.With(t.Context(), override), network, address)
-	}
-	on.dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		return (&conn.Dialer{Config: cfg}).DialContext(backend.With(ctx, override), network, address)
-	}
-	return on, device
+	return fabricWith(cfg, set), device
 }
 
 func runSchedule(t *testing.T, r *rand.Rand) {
 	model := pick(r, "", "mlx5", "mlx5", "irdma", "bnxt_re", "erdma", "cxgb4")
 	near, nearDevice := onDevice(t, r, model)
 	far, farDevice := onDevice(t, r, model)
-	cfg := rpc.Config{TrustPeers: r.IntN(4) > 0, ReadThreshold: 1, Checksum: r.IntN(2) == 0, StallTimeout: 2 * testenv.Patience}
-	s := far.serve(t, &rpc.ServerConfig{Config: cfg})
-	c := s.client(t, &rpc.ClientConfig{Config: cfg, Dial: near.dial})
+	cfg := Config{TrustPeers: r.IntN(4) > 0, ReadThreshold: 1, Checksum: r.IntN(2) == 0, StallTimeout: 2 * testenv.Patience}
+	s := far.serve(t, &ServerConfig{Config: cfg})
+	c := s.client(t, &ClientConfig{Config: cfg, Dial: near.dial})
 	victim := pick(r, nearDevice, farDevice)
 	strike := pick(r, nil, nil,
 		func() { _ = c.Close() },
@@ -86,7 +79,7 @@ func runSchedule(t *testing.T, r *rand.Rand) {
 			for range 8 {
 				buffers, err := scheduledCall(t, r, c)
 				returned[i] = append(returned[i], buffers...)
-				if err != nil && (strike == nil || rpc.CodeOf(err) != rpc.Unavailable) {
+				if err != nil && (strike == nil || CodeOf(err) != Unavailable) {
 					t.Error(err)
 				}
 			}
@@ -109,7 +102,7 @@ func runSchedule(t *testing.T, r *rand.Rand) {
 }
 
 // scheduledCall makes one call, which it may cancel, and returns the buffers that it used.
-func scheduledCall(t *testing.T, r *rand.Rand, c *rpc.Client) (buffers [][]byte, err error) {
+func scheduledCall(t *testing.T, r *rand.Rand, c *Client) (buffers [][]byte, err error) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	if r.IntN(3) == 0 {
@@ -120,11 +113,11 @@ func scheduledCall(t *testing.T, r *rand.Rand, c *rpc.Client) (buffers [][]byte,
 	if r.IntN(2) == 0 {
 		reply, err = c.Call(ctx, method, req)
 	} else {
-		_, err = c.CallBuffers(ctx, method, rpc.Message{Body: [][]byte{req}}, [][]byte{reply})
+		_, err = c.CallBuffers(ctx, method, Message{Body: [][]byte{req}}, [][]byte{reply})
 	}
 	if err == nil && !bytes.Equal(reply, req) {
 		err = errChanged
-	} else if ctx.Err() != nil && rpc.CodeOf(err) == rpc.Canceled {
+	} else if ctx.Err() != nil && CodeOf(err) == Canceled {
 		err = nil
 	}
 	buffers = [][]byte{req, reply}

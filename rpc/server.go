@@ -8,17 +8,25 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/coarse"
 )
 
 // A Server serves calls on any number of listeners. It is safe for concurrent use.
 type Server struct {
-	cfg   ServerConfig
-	stats counters
-	// handlers is replaced and never changed.
+	stats counters // first, for the alignment of its 64-bit atomics
+
+	cfg ServerConfig
+	// handlers is copied on write, so that calls look up their method without a lock.
 	handlers atomic.Pointer[map[string]*handler]
 	closing  chan struct{}
+	clock    *coarse.Clock
+	memory   *memory
+	// warnWrapped says once that a wrapper has turned READ off.
+	warnWrapped sync.Once
 
 	// mu guards the fields below, and the replacing of handlers.
 	mu        sync.Mutex
@@ -26,12 +34,15 @@ type Server struct {
 	closed    bool
 	listeners map[*net.Listener]struct{}
 	sessions  map[*serverSession]struct{}
+	// excess counts the sessions that are only there to refuse a client beyond MaxConnections.
+	excess int
 }
 
 // NewServer returns a server with no methods. A nil cfg means the defaults.
 func NewServer(cfg *ServerConfig) *Server {
 	s := &Server{closing: make(chan struct{}), listeners: map[*net.Listener]struct{}{}, sessions: map[*serverSession]struct{}{}}
 	s.cfg, s.invalid = completeServerConfig(cfg)
+	s.clock, s.memory = coarse.New(tickPeriod), &memory{limit: s.cfg.MaxMemory, patience: s.cfg.StallTimeout}
 	s.handlers.Store(&map[string]*handler{})
 	return s
 }
@@ -41,7 +52,7 @@ func NewServer(cfg *ServerConfig) *Server {
 //
 // Calls run concurrently. f may keep req, and must not change the slice that it
 // returns afterwards. ctx ends with the caller's, with the connection, and when f
-// returns. A panic fails that call with [Internal], and is logged.
+// returns. A panic fails that call with [Internal], and only the log has its value.
 func (s *Server) HandleFunc(method string, f func(ctx context.Context, req []byte) ([]byte, error)) {
 	s.handle(&handler{method: method, plain: f})
 }
@@ -56,8 +67,11 @@ func (s *Server) handle(h *handler) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	handlers := maps.Clone(*s.handlers.Load())
-	if handlers[h.method] = h; h.plain == nil && h.buffers == nil {
+	if h.plain == nil && h.buffers == nil && h.stream == nil {
 		delete(handlers, h.method)
+	} else {
+		h.debt.Store(firstDebt)
+		handlers[h.method] = h
 	}
 	s.handlers.Store(&handlers)
 }
@@ -90,9 +104,10 @@ func (s *Server) Serve(l net.Listener) error {
 			pause = 0
 			continue
 		}
-		var passing interface{ Temporary() bool } // as running out of descriptors is
-		temporary := errors.As(err, &passing) && passing.Temporary()
-		if pause = min(max(2*pause, 5*time.Millisecond), time.Second); temporary {
+		var transient interface{ Temporary() bool } // such as running out of descriptors
+		temporary := errors.As(err, &transient) && transient.Temporary()
+		if temporary {
+			pause = min(max(2*pause, 5*time.Millisecond), time.Second)
 			select {
 			case <-time.After(pause):
 				continue
@@ -108,14 +123,37 @@ func (s *Server) Serve(l net.Listener) error {
 	}
 }
 
+// maxExcess is how many clients beyond MaxConnections can be told so at once.
+const maxExcess = 128
+
+func (s *Server) turnAway(c net.Conn) {
+	defer c.Close()
+	if s.cfg.Logger != nil {
+		s.cfg.Logger.Warn("rpc: connection refused", "remote", c.RemoteAddr(), "error", s.errFull().Message)
+	}
+}
+
+func (s *Server) errFull() *Error {
+	return errorf(Unavailable, "the server has its MaxConnections of %d; try again later, or raise that", s.cfg.MaxConnections)
+}
+
 func (s *Server) adopt(c net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	full := len(s.sessions)-s.excess >= s.cfg.MaxConnections
 	if s.closed {
 		go c.Close()
 		return
 	}
+	if full && s.excess == maxExcess {
+		go s.turnAway(c)
+		return
+	}
 	ss := newServerSession(c, s)
+	if full {
+		ss.excess = true
+		s.excess++
+	}
 	s.sessions[ss] = struct{}{}
 	go ss.start()
 }
@@ -124,6 +162,9 @@ func (s *Server) forget(ss *serverSession) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.sessions, ss)
+	if ss.excess {
+		s.excess--
+	}
 }
 
 // stop closes the listeners, and returns the sessions that are left.
@@ -142,7 +183,7 @@ func (s *Server) stop() []*serverSession {
 }
 
 // Shutdown stops accepting, tells the clients to make no more calls, and waits
-// for the calls in flight and their replies. If ctx ends first, it returns ctx's
+// for the calls in flight, their replies and the open streams; see [Draining]. If ctx ends first, it returns ctx's
 // error and leaves the rest running; [Server.Close] ends them.
 func (s *Server) Shutdown(ctx context.Context) error {
 	sessions := s.stop()
@@ -159,8 +200,9 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	return nil
 }
 
-// Close closes the listeners and the connections at once. It cancels the contexts
-// of the handlers that are running, and does not wait for them.
+// Close closes the listeners and the connections without draining them. It cancels
+// the contexts of the handlers that are running, and waits neither for them nor for
+// any client.
 func (s *Server) Close() error {
 	sessions := s.stop()
 	for _, ss := range sessions {
@@ -173,4 +215,11 @@ func (s *Server) Close() error {
 }
 
 // Stats returns the server's counters.
-func (s *Server) Stats() Stats { return s.stats.snapshot() }
+func (s *Server) Stats() Stats {
+	stats := s.stats.snapshot()
+	stats.Memory = s.memory.inUse()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats.Connections = len(s.sessions) - s.excess
+	return stats
+}

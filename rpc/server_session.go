@@ -2,13 +2,13 @@ package rpc
 
 import (
 	"bytes"
-	"cmp"
+	"context"
 	"math"
 	"net"
-	"runtime"
 	"sync"
-	"sync/atomic"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
 // drainGrace is how long a drained connection waits for its client to close it.
@@ -22,36 +22,52 @@ const drainGrace = time.Second
 // a goroutine for each call. If one does not return within two ticks, another
 // goroutine takes over the loop.
 type serverSession struct {
-	session
-	server *Server
+	// The 64-bit atomics come first, which aligns them on 32-bit systems.
+
+	// inlined counts the calls that have run on the read loop. inline is the number
+	// of the one that runs there now, or zero; whoever resets it to zero, the
+	// returning handler or Tick, owns the read loop. seen is inlined at the last Tick.
+	inline, inlined, seen atomic.Uint64
+
+	session // next, for its own 64-bit atomics
+	server  *Server
 	// These bound the large plain requests, and the replies that wait to be pulled.
-	requests, replies budget
-	replyTurn         sync.Mutex
+	requests, replies *budget
+	// bodies is the connection's share of the server's memory, for what can wait.
+	bodies *tenant
+	// excess says that the connection is beyond MaxConnections.
+	excess bool
+	// The handshake sets these. values is nil without Authenticate.
+	client *Peer
+	values context.Context
+	// replyTurn is held from finding room in the writer until the reply is queued.
+	replyTurn sync.Mutex
 	// running counts the read loop and the calls, and finished is closed after them.
 	running  sync.WaitGroup
 	finished chan struct{}
 
-	// inline numbers the handler that runs on the read loop, or is zero.
-	inline   atomic.Uint64
-	inlined  atomic.Uint64
+	// watching says that a Tick is due.
 	watching atomic.Bool
-	seen     atomic.Uint64 // inlined at the last tick
 	// onLoop is the handler that last ran on the read loop.
 	onLoop atomic.Pointer[handler]
 
-	// The session's mu guards these.
-	calls             map[uint64]*serverCall
-	cost              int64
-	greeted, draining bool
-	grace             *time.Timer
+	// The session's mu guards these. calls has the streams too, of which there are openStreams.
+	calls                   map[uint64]*serverCall
+	openStreams             int
+	arrivals                arrivals
+	cost                    int64
+	handshakeDone, draining bool
+	grace                   *time.Timer
 }
 
 func newServerSession(c net.Conn, server *Server) *serverSession {
 	s := &serverSession{server: server, calls: map[uint64]*serverCall{}, finished: make(chan struct{})}
-	for _, b := range []*budget{&s.requests, &s.replies} {
-		b.maxCalls, b.maxBytes = math.MaxInt, server.cfg.MaxBytesInFlight
-	}
-	s.init(c, &server.cfg.Config, &server.stats, s.cancelCalls)
+	cfg := &server.cfg
+	s.requests = newBudget("the server's MaxBytesInFlight", math.MaxInt, cfg.MaxBytesInFlight, cfg.StallTimeout, s.plainProgress)
+	s.replies = newBudget("the server's MaxBytesInFlight for replies", math.MaxInt, cfg.MaxBytesInFlight, 2*cfg.StallTimeout, s.progress.Load)
+	s.bodies, s.arrivals.loan.tenant = &tenant{memory: server.memory, transit: s.progress.Load}, &tenant{memory: server.memory}
+	s.tick.Func = s.onTick
+	s.init(c, &server.cfg.Config, &server.stats, server.clock, s.cancelCalls)
 	s.running.Add(1)
 	return s
 }
@@ -65,41 +81,17 @@ func (s *serverSession) start() {
 	s.readLoop()
 }
 
-func (s *serverSession) handshake() error {
-	defer s.boundHandshake().Stop()
-	cfg := &s.server.cfg
-	own, readOff := s.offer()
-	own.maxCalls, own.maxBytes = cfg.MaxCalls, cfg.MaxBytesInFlight
-	if !cfg.DisableCompression {
-		own.features |= featureSnappy | featureZstd
-	}
-	readErr := s.readPreface()
-	// Even a peer that cannot be served learns what it has reached.
-	if _, err := s.conn.Write(own.encode()); err != nil || readErr != nil {
-		return cmp.Or(readErr, err)
-	}
-	s.agree(own, readOff)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.greeted = true; s.draining {
-		s.out.send(kindGoAway, 0, 0)
-	}
-	return nil
-}
-
 func (s *serverSession) readLoop() {
-	spawned := false
-	for read := s.conn.Read; ; {
-		f, ok, err := s.in.next()
+	read := s.conn.Read
+	for {
+		var f frame
+		ok, err := s.in.next(&f)
 		var c *serverCall
 		switch {
 		case err != nil:
 		case !ok:
 			s.out.flush()
-			if spawned && s.stream != nil && s.stream.Brisk() {
-				runtime.Gosched() // the handlers come before the spin
-			}
-			spawned = false
+			s.yieldToWoken()
 			_, err = s.in.fill(read)
 		case f.kind == kindCall:
 			c, err = s.callArrived(f)
@@ -115,25 +107,27 @@ func (s *serverSession) readLoop() {
 			return
 		case c == nil:
 		case c.mayRunInline():
-			if !s.runInline(c) {
+			kept := s.runInline(c)
+			if !kept {
 				return
 			}
 		default:
-			spawned = true
+			s.woke = true
 			go c.serve()
 		}
 	}
 }
 
-// runInline reports whether the caller still has the read loop afterwards.
+// runInline runs a call on the read loop. It reports false if Tick has given the
+// loop to another goroutine meanwhile.
 func (s *serverSession) runInline(c *serverCall) (kept bool) {
 	if s.onLoop.Load() != c.handler {
 		s.onLoop.Store(c.handler)
 	}
 	number := s.inlined.Add(1)
 	s.inline.Store(number)
-	if !s.watching.Load() && !s.watching.Swap(true) {
-		watchClock.Next(s)
+	if !s.watching.Load() {
+		s.watch()
 	}
 	// If the handler ends the goroutine, the tick finds the number still there.
 	c.run(func() bool {
@@ -143,30 +137,50 @@ func (s *serverSession) runInline(c *serverCall) (kept bool) {
 	return kept
 }
 
-// Tick takes the read loop from a handler that is not as quick as it was.
-func (s *serverSession) Tick() {
+// watch asks for a Tick, unless one is due.
+func (s *serverSession) watch() {
+	due := s.watching.Swap(true)
+	if !due {
+		s.tick.Start(s.clock)
+	}
+}
+
+// onTick starts a new read loop if one handler has held the old one since the last Tick.
+func (s *serverSession) onTick() {
 	number := s.inlined.Load()
-	if s.seen.Swap(number) != number {
-		watchClock.Next(s)
+	previous := s.seen.Swap(number)
+	if previous != number {
+		s.tick.Start(s.clock)
 		return
 	}
 	s.watching.Store(false)
-	if s.inline.CompareAndSwap(number, 0) {
-		s.onLoop.Load().streak.Store(0) // or each further call would stall the loop too
+	stuck := s.inline.CompareAndSwap(number, 0)
+	if stuck {
+		s.onLoop.Load().took(2 * tickPeriod) // or each further call would stall the loop too
 		go s.readLoop()
-	} else if s.inlined.Load() != number && !s.watching.Swap(true) {
-		watchClock.Next(s)
+	} else if s.inlined.Load() != number {
+		s.watch() // a call began while watching was still set
 	}
 }
 
 func (s *serverSession) callArrived(f frame) (*serverCall, error) {
-	m, err := parseMessage(f, s.cfg.MaxHeaderSize)
+	var m message
+	err := m.parse(f, s.cfg.MaxHeaderSize)
 	if err != nil {
 		return nil, err
 	}
-	c := &serverCall{s: s, id: f.id, handler: (*s.server.handlers.Load())[string(m.name)], deferred: f.flags&flagDeferred != 0}
-	c.conn, c.size, c.cost = s.conn, m.size, costOf(m.headerSize(), m.size)
-	if c.metadata, err = parseMetadata(m.metadata); err != nil {
+	c := serverCalls.Get().(*serverCall)
+	c.callContext, c.id, c.handler = &callContext{s: s}, f.id, (*s.server.handlers.Load())[string(m.name)]
+	c.size, c.cost, c.deferred = m.size, costOf(m.headerSize(), m.size), f.flags&flagDeferred != 0
+	c.sizes.request.Store(m.size)
+	if f.flags&flagStream != 0 {
+		if m.size != 0 || c.deferred {
+			return nil, violation("it opened a stream with a body")
+		}
+		c.acceptStream()
+	}
+	c.metadata, err = parseMetadata(m.metadata)
+	if err != nil {
 		return nil, err
 	}
 	if m.word != 0 {
@@ -178,15 +192,19 @@ func (s *serverSession) callArrived(f frame) (*serverCall, error) {
 	switch {
 	case c.handler == nil:
 		c.refusal = errorf(Unimplemented, "the server has no method %.200q", m.name)
+	case c.stream == nil && c.handler.stream != nil:
+		c.refusal = errorf(Unimplemented, "the method %.200q is a stream; use OpenStream", m.name)
+	case c.stream != nil && c.handler.stream == nil:
+		c.refusal = errorf(Unimplemented, "the method %.200q is not a stream; use Call", m.name)
 	case m.size > s.cfg.MaxBodySize || c.handler.plain != nil && m.size > math.MaxInt:
 		c.refusal = errorf(ResourceExhausted, "the request is %d bytes, and the server's MaxBodySize is %d", m.size, s.cfg.MaxBodySize)
 	case !c.deferred:
-		c.body = make([]byte, m.size)
-		intact, err := s.codec.decode(c.body, m.chunk(f.flags))
+		var intact bool
+		c.body, intact, err = s.copyInline(&m, f.flags)
 		if err != nil {
 			return nil, err
 		}
-		if s.stats.receivedByStream.Add(uint64(m.size)); !intact {
+		if !intact {
 			c.refusal = errChecksum
 		}
 	}
@@ -199,15 +217,27 @@ func (s *serverSession) open(c *serverCall) error {
 	switch cfg := &s.server.cfg; {
 	case s.err != nil:
 		return s.err
-	case s.calls[c.id] != nil:
+	case s.calls[c.id] != nil || c.id&messageSource != 0:
 		return violation("it used the id of an open call")
-	case len(s.calls) >= cfg.MaxCalls, s.cost > 0 && s.cost+c.cost > cfg.MaxBytesInFlight:
+	case c.stream != nil && s.openStreams >= cfg.MaxStreams:
+		return violation("it has more streams open than it was allowed")
+	case c.stream == nil && (len(s.calls)-s.openStreams >= cfg.MaxCalls || s.cost > 0 && s.cost+c.cost > cfg.MaxBytesInFlight):
 		return violation("it has more calls or bytes in flight than it was allowed")
 	case s.draining:
 		c.refusal = errDraining
+	case c.refusal == nil && !s.arrivals.take(c.cost):
+		c.refusal = errNoMemory
+	}
+	if c.refusal != nil { // it keeps its slot until it is answered, and nothing else
+		c.header, c.body, c.metadata = nil, nil, nil
 	}
 	s.calls[c.id] = c
-	s.cost += c.cost
+	if c.stream == nil {
+		s.cost += c.cost
+	} else {
+		s.openStreams++
+		s.addStream(c.stream)
+	}
 	s.running.Add(1)
 	s.stats.calls.Add(1)
 	return nil
@@ -217,16 +247,24 @@ func (s *serverSession) open(c *serverCall) error {
 // that has stopped reading. Without turns, any number of replies could find the same room.
 func (s *serverSession) awaitReplyTurn() {
 	s.replyTurn.Lock()
-	if !s.out.hasRoom(callBacklog) {
-		defer s.watchProgress(&s.out.writes, "read its replies")()
-		s.out.awaitRoom(callBacklog, nil)
+	if !s.out.hasRoom(callQueueLimit) {
+		defer s.expect("read its replies", &s.out.writes).stop()
+		s.out.awaitRoom(callQueueLimit, nil)
 	}
 }
 
 // release ends a call's slot. The caller holds mu.
 func (s *serverSession) release(c *serverCall) {
 	delete(s.calls, c.id)
-	s.cost -= c.cost
+	if c.stream == nil {
+		s.cost -= c.cost
+	} else {
+		s.openStreams--
+		delete(s.streams, c.id)
+	}
+	if c.refusal == nil {
+		s.arrivals.give(c.cost)
+	}
 	s.closeIfDrained()
 }
 
@@ -238,8 +276,8 @@ func (s *serverSession) endArrived(f frame) {
 		return // it crossed the reply
 	}
 	c.ended = true
-	// The deadline here is later by the call's time on the way. Leaving the end to
-	// it gives the handler the right reason.
+	// An expired call is left to its own deadline, which is later only by the time
+	// in transit. The handler then sees DeadlineExceeded rather than Canceled.
 	if f.flags&flagExpired == 0 || c.deadline.IsZero() {
 		c.cancel()
 	}
@@ -255,7 +293,8 @@ func (s *serverSession) drain() {
 	if s.draining {
 		return
 	}
-	if s.draining = true; s.greeted {
+	s.draining = true
+	if s.handshakeDone {
 		s.out.send(kindGoAway, 0, 0)
 	}
 	s.closeIfDrained()
@@ -266,7 +305,7 @@ func (s *serverSession) closeIfDrained() {
 		return
 	}
 	s.grace = time.AfterFunc(drainGrace, func() {
-		defer s.watchProgress(&s.out.writes, "read its last replies")()
+		defer s.expect("read its last replies", &s.out.writes).stop()
 		s.out.awaitWritten()
 		s.fail(ErrServerClosed)
 	})
@@ -284,6 +323,7 @@ func (s *serverSession) cancelCalls() {
 	go func() {
 		<-s.closed
 		s.running.Wait()
+		s.arrivals.loan.end()
 		s.server.forget(s)
 		close(s.finished)
 	}()

@@ -1,37 +1,70 @@
 package rpc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log"
+	"log/slog"
+	"math"
 	"net"
+	"runtime"
+	"runtime/debug"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
+
+// tickPeriod is how soon a connection that nobody reads is noticed, on either end.
+const tickPeriod = 2 * time.Millisecond
 
 // A session is what both ends of a connection have in common: frames, and the
 // transfer of deferred bodies in both directions.
 type session struct {
-	conn   net.Conn
-	stream *stream.Stream // nil unless conn is on one of Sluice's own transports
-	cfg    *Config
-	stats  *counters
-	in     reader
-	out    writer
+	// The first fields, and a session in its parent, are placed so that their 64-bit
+	// atomics are aligned on 32-bit systems.
 
-	// The handshake sets these.
-	peer   preface
-	codec  codec
-	direct *direct // nil if READ is off
-
-	// bulkTurn makes bodies take turns, one chunk each.
-	bulkTurn chan struct{}
 	// progress counts the parts of bodies that have moved.
 	progress atomic.Uint64
+	// lastMessage numbers the deferred messages of streams.
+	lastMessage atomic.Uint64
+	out         writer
+
+	conn   net.Conn
+	stream *engine.Conn // nil unless conn is on one of Sluice's own transports
+	// hot reports whether input has lately arrived within a spin. It is nil if stream is.
+	hot   func() bool
+	cfg   *Config
+	stats *counters
+	// trust bounds the memory that is set aside for bodies on the peer's word; see body.go.
+	trust *budget
+	// plainPulls counts the plain bodies that are arriving now.
+	plainPulls atomic.Int32
+
+	// The goroutine with the reader role owns these. lastStream saves looking it up again, and
+	// woke says that a goroutine has been made runnable since the last read.
+	in         reader
+	lastStream *Stream
+	woke       bool
+
+	// The handshake sets these.
+	peer  preface
+	codec codec
+	// reads says that bodies may go by READ.
+	reads bool
+
+	// bulkTurn is a lock that is held to queue one chunk, so that streamed bodies interleave.
+	bulkTurn chan struct{}
+	// tick runs on clock. Whoever sets the side's watching starts it.
+	tick  coarse.Timer
+	clock *coarse.Clock
 	// failed is closed when err is set, and closed when conn has been.
 	failed, closed chan struct{}
 	onFail         func()
@@ -42,15 +75,22 @@ type session struct {
 	lastTag   uint64
 	sources   map[uint64]*source
 	pulls     map[uint64]*pull
+	streams   map[uint64]*Stream
 	exposures map[uint64]*exposure
-	// exposed also counts the exposures that are being made.
-	exposed int
+	// offered also counts the exposures that are being revoked, and exposed those that are
+	// being made too. freed, if not nil, is closed when exposed next falls.
+	offered, exposed int
+	freed            chan struct{}
 }
 
-func (s *session) init(c net.Conn, cfg *Config, stats *counters, onFail func()) {
-	s.conn, s.cfg, s.stats, s.onFail = c, cfg, stats, onFail
+func (s *session) init(c net.Conn, cfg *Config, stats *counters, clock *coarse.Clock, onFail func()) {
+	s.conn, s.cfg, s.stats, s.clock, s.onFail = c, cfg, stats, clock, onFail
+	s.trust = newBudget("the connection's limit on bodies that have not begun to arrive", math.MaxInt, firstTrust, 2*cfg.StallTimeout, s.plainProgress)
 	if own, ok := c.(*conn.Conn); ok {
-		s.stream = stream.Of(own)
+		s.stream = engine.Of(own)
+	}
+	if s.stream != nil {
+		s.hot = s.stream.Polling
 	}
 	s.in.maxPayload = messageHeadSize + cfg.MaxHeaderSize + chunkSize
 	s.out.s, s.out.drainFunc = s, s.out.drain
@@ -61,13 +101,34 @@ func (s *session) init(c net.Conn, cfg *Config, stats *counters, onFail func()) 
 // offer returns this end's preface, and why it cannot use READ if it cannot.
 func (s *session) offer() (p preface, readOff string) {
 	p = preface{oldest: version, newest: version, maxHeader: s.cfg.MaxHeaderSize, maxBody: s.cfg.MaxBodySize}
-	if s.direct, readOff = newDirect(s); s.direct != nil {
+	readOff = s.whyNoRead()
+	s.reads = readOff == ""
+	if s.reads {
 		p.features |= featureRead
 	}
 	if s.cfg.Checksum {
 		p.features |= featureChecksum
 	}
 	return p, readOff
+}
+
+const readOffWrapped = "the connection is not a *conn.Conn; READ would bypass a wrapper such as TLS. To limit connections, set MaxConnections rather than wrap the listener"
+
+// whyNoRead returns nothing if this end can use READ.
+func (s *session) whyNoRead() string {
+	_, own := s.conn.(*conn.Conn)
+	switch {
+	case s.cfg.ReadThreshold < 0:
+		return "ReadThreshold is negative"
+	case !own:
+		return readOffWrapped
+	case s.stream == nil:
+		return "the connection is plain TCP"
+	}
+	if err := s.stream.CheckRemote(s.cfg.TrustPeers); err != nil {
+		return err.Error()
+	}
+	return ""
 }
 
 func (s *session) readPreface() error {
@@ -83,7 +144,7 @@ func (s *session) readPreface() error {
 	}
 }
 
-// agree settles the features, once both prefaces are known.
+// agree negotiates the features, once both prefaces are known.
 func (s *session) agree(own preface, readOff string) {
 	both := own.features & s.peer.features
 	s.codec.checksum = (own.features|s.peer.features)&featureChecksum != 0
@@ -92,15 +153,16 @@ func (s *session) agree(own preface, readOff string) {
 	} else if both&featureSnappy != 0 {
 		s.codec.compression = Snappy
 	}
-	if s.direct != nil && both&featureRead == 0 {
-		s.direct, readOff = nil, "the peer has READ off; its own Stats say why"
+	if s.reads && both&featureRead == 0 {
+		s.reads, readOff = false, "the peer has READ off; its own Stats say why"
 	}
 	s.stats.readOff.Store(readOff)
+	s.log(slog.LevelDebug, "rpc: connected", "read_off", readOff)
 }
 
-// boundHandshake fails the session unless the timer is stopped in time.
-func (s *session) boundHandshake() *time.Timer {
-	return time.AfterFunc(s.cfg.StallTimeout, func() {
+// boundHandshake fails the session unless the watch is stopped in time.
+func (s *session) boundHandshake() *stallWatch {
+	return watchStall(s.cfg.StallTimeout, noProgress, func() {
 		s.abort(fmt.Errorf("%w (it did not answer within %v)", errForeign, s.cfg.StallTimeout))
 	})
 }
@@ -116,8 +178,26 @@ func (s *session) handleTransfer(f frame) error {
 		return s.offerArrived(f)
 	case kindRelease:
 		return s.releaseArrived(f)
+	case kindMessage, kindCredit, kindTaken, kindCloseSend:
+		return s.streamFrameArrived(f)
 	}
 	return nil
+}
+
+// yieldToWoken lets the goroutines that the frames have woken run, before the next read spins.
+func (s *session) yieldToWoken() {
+	if s.woke && s.stream != nil && s.hot() {
+		runtime.Gosched()
+	}
+	s.woke = false
+}
+
+// addStream needs mu.
+func (s *session) addStream(st *Stream) {
+	if s.streams == nil {
+		s.streams = map[uint64]*Stream{}
+	}
+	s.streams[st.id] = st
 }
 
 // sendMessage sends a call or a reply. With hold, it only queues it.
@@ -130,7 +210,8 @@ func (s *session) sendMessage(kind frameKind, flags frameFlags, id uint64, m *me
 	}
 }
 
-// An inlineBody holds the buffers that an encoded body may lie in.
+// An inlineBody owns the scratch buffers that an encoded body may lie in. They are
+// recycled once the writer has copied the message.
 type inlineBody struct{ joined, packed *scratch }
 
 func (b inlineBody) recycle() {
@@ -140,15 +221,32 @@ func (b inlineBody) recycle() {
 
 // attach puts body into m if it is small, and otherwise marks it as deferred.
 func (s *session) attach(m *message, body segments) (flags frameFlags, held inlineBody) {
-	if m.size = body.size(); m.size > chunkSize {
+	m.size = body.size()
+	if m.size > chunkSize {
 		return flagDeferred, held
 	}
+	m.inline, held.joined = body.joined()
+	if s.codec.isIdentity() {
+		s.stats.sentByStream.Add(uint64(m.size))
+		return 0, held
+	}
 	var c chunk
-	c.bytes, held.joined = body.joined()
-	c, held.packed = s.codec.encode(c.bytes)
+	c, held.packed = s.codec.encode(m.inline)
 	m.sum, m.inline = c.sum, c.bytes
 	s.countSent(c)
 	return c.flags(), held
+}
+
+// copyInline returns the body that came within m, in a new slice. The other results are those of decode.
+func (s *session) copyInline(m *message, flags frameFlags) (body []byte, intact bool, err error) {
+	s.stats.receivedByStream.Add(uint64(m.size))
+	body = make([]byte, m.size)
+	if s.codec.isIdentity() && flags&flagCompressed == 0 && len(m.inline) == len(body) {
+		copy(body, m.inline)
+		return body, true, nil
+	}
+	intact, err = s.codec.decode(body, m.chunk(flags))
+	return body, intact, err
 }
 
 func (s *session) countSent(c chunk) {
@@ -158,8 +256,8 @@ func (s *session) countSent(c chunk) {
 	}
 }
 
-// writeFailed leaves the verdict to the read loop, which still has to hand out
-// the frames that arrived before the peer left.
+// writeFailed gives the read loop a second to fail the session first, because it
+// still has to deliver the frames that arrived before the peer left.
 func (s *session) writeFailed(err error) {
 	select {
 	case <-s.failed:
@@ -168,7 +266,7 @@ func (s *session) writeFailed(err error) {
 	}
 }
 
-// abort is fail for a peer that is at fault, and is not waited for.
+// abort is like fail, but resets the connection rather than wait for the peer.
 func (s *session) abort(cause error) {
 	if c, ok := s.conn.(interface{ SetLinger(int) error }); ok {
 		_ = c.SetLinger(0)
@@ -176,10 +274,12 @@ func (s *session) abort(cause error) {
 	s.fail(cause)
 }
 
+var errPeerClosed = fmt.Errorf("the peer closed the connection (%w)", io.ErrUnexpectedEOF)
+
 // readFailed ends the session after an error of the read loop.
 func (s *session) readFailed(err error) {
 	if errors.Is(err, io.EOF) {
-		err = fmt.Errorf("the peer closed the connection (%w)", io.ErrUnexpectedEOF)
+		err = errPeerClosed
 	}
 	s.abort(err)
 }
@@ -193,13 +293,18 @@ func (s *session) fail(cause error) {
 	}
 	s.err = unavailable(cause)
 	close(s.failed)
-	exposures := s.exposures
-	s.exposures = nil
+	exposures, streams := s.exposures, s.streams
+	s.exposures, s.streams = nil, nil
 	s.mu.Unlock()
 
+	for _, st := range streams {
+		st.lose(s.err)
+	}
+	s.trust.close(s.err)
 	s.onFail()
 	go func() {
 		defer close(s.closed)
+		defer s.logEnd(cause)
 		// Without a window, only the end of the QP is sure to stop a READ in flight.
 		if len(exposures) > 0 {
 			s.stream.Abort(cause)
@@ -211,42 +316,26 @@ func (s *session) fail(cause error) {
 	}()
 }
 
-// stallTimer drops the peer after a StallTimeout in which no body has moved.
-// The returned function stops it.
-func (s *session) stallTimer(what string) (stop func()) { return s.watchProgress(&s.progress, what) }
+func (s *session) logEnd(cause error) {
+	level, what := slog.LevelWarn, "rpc: connection dropped"
+	if _, refused := cause.(refusal); refused { //nolint:errorlint // only the outermost counts
+		what = "rpc: connection refused"
+	} else if slices.ContainsFunc([]error{errPeerClosed, ErrServerClosed, errClientClosed.cause, errDraining.cause}, func(orderly error) bool { return errors.Is(cause, orderly) }) {
+		level, what = slog.LevelDebug, "rpc: connection closed"
+	}
+	s.log(level, what, "error", cause)
+}
 
-// watchProgress is like stallTimer, for any counter.
-func (s *session) watchProgress(progress *atomic.Uint64, what string) (stop func()) {
-	var (
-		mu      sync.Mutex // guards timer and stopped
-		timer   *time.Timer
-		stopped bool
-	)
-	seen := progress.Load()
-	mu.Lock()
-	defer mu.Unlock()
-	timer = time.AfterFunc(s.cfg.StallTimeout, func() {
-		mu.Lock()
-		defer mu.Unlock()
-		if now := progress.Load(); now != seen && !stopped {
-			seen = now
-			timer.Reset(s.cfg.StallTimeout)
-		} else if !stopped {
-			go s.stalled(what)
-		}
-	})
-	return func() {
-		mu.Lock()
-		defer mu.Unlock()
-		stopped = true
-		timer.Stop()
+func (s *session) log(level slog.Level, message string, args ...any) {
+	if s.cfg.Logger != nil {
+		s.cfg.Logger.Log(context.Background(), level, message, append([]any{"remote", s.conn.RemoteAddr()}, args...)...)
 	}
 }
 
-func (s *session) stalled(what string) {
-	err := fmt.Errorf("the peer did not %s within the StallTimeout of %v", what, s.cfg.StallTimeout)
-	s.abort(err)
-	if s.stream != nil {
-		s.stream.Abort(err) // a Close that waits for the peer may be under way
+// logPanic keeps the value of a panic, which may hold anything, from the peer.
+func (s *session) logPanic(where string, value any) {
+	if s.cfg.Logger == nil {
+		log.Printf("rpc: panic in %s for %v: %v\n%s", where, s.conn.RemoteAddr(), value, debug.Stack())
 	}
+	s.log(slog.LevelError, "rpc: panic", "in", where, "value", value, "stack", string(debug.Stack()))
 }

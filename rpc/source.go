@@ -3,7 +3,10 @@ package rpc
 import (
 	"slices"
 	"sync"
-	"sync/atomic"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 // A source is a deferred body, which the peer pulls in pieces.
@@ -23,7 +26,7 @@ type source struct {
 	mu     sync.RWMutex
 	closed bool
 	// The session's mu guards lent.
-	lent []grant
+	lent []*engine.Exposure
 }
 
 func (s *session) openSource(id uint64, body segments, inPlace bool) *source {
@@ -59,8 +62,8 @@ func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
 		s.mu.Lock()
 		lent := slices.Clone(src.lent)
 		s.mu.Unlock()
-		if len(lent) > 0 {
-			s.direct.takeBack(lent)
+		for _, e := range lent {
+			e.Detach()
 		}
 	}
 }
@@ -88,10 +91,12 @@ func (s *session) pullArrived(f frame) error {
 		return nil
 	case req.offset > src.size-int64(req.size):
 		return violation("it pulled beyond the end of a body")
-	case src.pulls.Add(1) > maxPulls:
+	}
+	open := src.pulls.Inc()
+	if open > maxPulls {
 		return violation("it has more than %d pulls open for one body", maxPulls)
 	}
-	go s.servePull(src, req, f.flags&flagMayRead != 0 && s.direct != nil)
+	go s.servePull(src, req, f.flags&flagMayRead != 0 && s.reads)
 	return nil
 }
 
@@ -101,14 +106,16 @@ func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
 	for first := true; len(parts) > 0; first = false {
 		// The peer may open another pull as soon as it has the last part.
 		done := func(n int) {
-			if parts.skip(n); len(parts) == 0 {
+			parts.skip(n)
+			if len(parts) == 0 {
 				src.pulls.Add(-1)
 			}
 		}
 		// A part at either end may be small only because the pull cut it.
 		cut := src.inPlace && (first || len(parts) == 1)
 		if b := parts[0]; mayRead && (len(b) >= minExposure || cut) {
-			if e := s.expose(src, b); e != nil {
+			e := s.expose(src, b)
+			if e != nil {
 				done(len(b))
 				s.out.send(kindExpose, 0, req.tag, e.offer.encode())
 				continue
@@ -120,7 +127,8 @@ func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
 		if mayRead {
 			n = len(parts[0])
 		}
-		if !s.streamChunk(src, req.tag, parts.slice(0, int64(n)), done) {
+		queued := s.streamChunk(src, req.tag, parts.slice(0, int64(n)), done)
+		if !queued {
 			return
 		}
 	}
@@ -145,7 +153,7 @@ func (s *session) streamChunk(src *source, tag uint64, parts segments, done func
 	case <-src.closing:
 		return false
 	}
-	return s.out.awaitRoom(bulkBacklog, src.closing) && src.use(func() {
+	return s.out.awaitRoom(bulkQueueLimit, src.closing) && src.use(func() {
 		b, joined := parts.joined()
 		c, packed := s.codec.encode(b)
 		head := c.head()

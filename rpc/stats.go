@@ -1,10 +1,11 @@
 package rpc
 
-import "sync/atomic"
+import "go.uber.org/atomic"
 
 // Stats counts the work of a client or a server since it was made.
 type Stats struct {
-	Calls uint64
+	// Calls counts calls and streams, and Errors those of them that failed.
+	Calls, Errors uint64
 
 	// The bytes of bodies, before compression, by the way that they went.
 	SentByRead, SentByStream         uint64
@@ -18,23 +19,29 @@ type Stats struct {
 	// ReadFallbacks counts the pieces of bodies that were streamed although READ
 	// is on, because their memory could not be registered at that moment.
 	ReadFallbacks uint64
+
+	// Connections is the number that are open now, and Memory the bytes that a server counts
+	// for MaxMemory, with those that have gone beyond it.
+	Connections int
+	Memory      int64
 }
 
+// counters must be the first field of its parent, and keep the 64-bit atomics first,
+// which aligns them on 32-bit systems.
 type counters struct {
-	calls                            atomic.Uint64
+	calls, errors                    atomic.Uint64
 	sentByRead, sentByStream         atomic.Uint64
 	receivedByRead, receivedByStream atomic.Uint64
 	saved, fallbacks                 atomic.Uint64
-	readOff                          atomic.Value // a string
+	readOff                          atomic.String
 }
 
 func (c *counters) snapshot() Stats {
-	readOff, _ := c.readOff.Load().(string)
 	return Stats{
-		Calls:      c.calls.Load(),
+		Calls: c.calls.Load(), Errors: c.errors.Load(),
 		SentByRead: c.sentByRead.Load(), SentByStream: c.sentByStream.Load(),
 		ReceivedByRead: c.receivedByRead.Load(), ReceivedByStream: c.receivedByStream.Load(),
 		SavedByCompression: c.saved.Load(),
-		ReadOff:            readOff, ReadFallbacks: c.fallbacks.Load(),
+		ReadOff:            c.readOff.Load(), ReadFallbacks: c.fallbacks.Load(),
 	}
 }

@@ -15,6 +15,8 @@ const (
 	magic       = "SLRP"
 	version     = 1
 	prefaceSize = 40
+	// streamsPrefaceSize is that of a server with featureStreams.
+	streamsPrefaceSize = 44
 )
 
 const (
@@ -22,6 +24,11 @@ const (
 	featureChecksum
 	featureSnappy
 	featureZstd
+	featureStreams
+	// A client's preface with featureCredentials is followed by that frame, and a server's
+	// with featureRefused by a GoAway that says why.
+	featureCredentials
+	featureRefused
 )
 
 // A preface is the first thing that each end sends. Its limits are the sender's.
@@ -30,6 +37,7 @@ type preface struct {
 	features            uint32
 	maxHeader, maxCalls int
 	maxBody, maxBytes   int64
+	maxStreams          int
 }
 
 func (p preface) encode() []byte {
@@ -40,7 +48,12 @@ func (p preface) encode() []byte {
 	// Two line ends make a server of a text protocol answer, rather than wait.
 	b = append(b, "\r\n\r\n"...)
 	b = le.AppendUint64(b, uint64(p.maxBody))
-	return le.AppendUint64(b, uint64(p.maxBytes))
+	b = le.AppendUint64(b, uint64(p.maxBytes))
+	if p.maxStreams > 0 {
+		b = le.AppendUint32(b, uint32(p.maxStreams))
+		b[4] = streamsPrefaceSize
+	}
+	return b
 }
 
 var errForeign = errors.New("the peer is not a Sluice RPC peer; check the address, and that both ends or neither use TLS")
@@ -57,6 +70,9 @@ func parsePreface(b []byte) (p preface, size int, err error) {
 		oldest: b[5], newest: b[6], features: le.Uint32(b[8:]),
 		maxHeader: int(min(le.Uint32(b[12:]), maxHeaderLimit)), maxCalls: int(min(le.Uint32(b[16:]), math.MaxInt32)),
 		maxBody: int64(min(le.Uint64(b[24:]), math.MaxInt64)), maxBytes: int64(min(le.Uint64(b[32:]), 1<<60)),
+	}
+	if p.features&featureStreams != 0 && b[4] >= streamsPrefaceSize {
+		p.maxStreams = int(min(le.Uint32(b[prefaceSize:]), math.MaxInt32))
 	}
 	if p.oldest > version || p.newest < version {
 		err = fmt.Errorf("the peer speaks Sluice RPC versions %d to %d, and this program version %d; upgrade the older one", p.oldest, p.newest, version)
@@ -76,6 +92,13 @@ const (
 	kindExpose
 	kindRelease
 	kindGoAway
+	kindCredentials
+	kindMessage
+	kindCredit
+	// kindTaken says that the oldest deferred message of a stream has been pulled.
+	kindTaken
+	// kindCloseSend ends a client's messages, and withdraws a server's deferred ones.
+	kindCloseSend
 )
 
 type frameFlags uint8
@@ -92,6 +115,8 @@ const (
 	flagRead
 	// flagExpired, in an end, says that the call's deadline has passed.
 	flagExpired
+	// flagStream, in a call, opens a stream.
+	flagStream
 )
 
 const (
@@ -106,6 +131,10 @@ const (
 	// minExposure is not worth one.
 	maxExposures = 8
 	minExposure  = 16 << 10
+	// messageSource is set in the id by which a stream's deferred message is pulled.
+	messageSource = 1 << 63
+	// maxCredentials fits the frame limit of any server.
+	maxCredentials = 32 << 10
 )
 
 type frame struct {
@@ -130,25 +159,29 @@ func appendFrame(b []byte, kind frameKind, flags frameFlags, id uint64, parts ..
 	return b
 }
 
-// parseFrame returns the size of the frame at the start of b. If that is more
-// than len(b), the frame is incomplete.
-func parseFrame(b []byte, maxPayload int) (f frame, size int, err error) {
+// parse returns the size of the frame at the start of b. If that is more than len(b),
+// the frame is incomplete.
+//
+// Frames and messages are parsed in place, because copying a struct that has just been
+// written stalls the CPU for longer than parsing it takes.
+func (f *frame) parse(b []byte, maxPayload int) (size int, err error) {
 	if len(b) < frameHeaderSize {
-		return f, frameHeaderSize, nil
+		return frameHeaderSize, nil
 	}
 	n := le.Uint32(b)
 	if n > uint32(maxPayload) {
-		return f, 0, violation("it sent a frame of %d bytes, and the limit is %d", n, maxPayload)
+		return 0, violation("it sent a frame of %d bytes, and the limit is %d", n, maxPayload)
 	}
-	if size = frameHeaderSize + int(n); size <= len(b) {
-		f = frame{frameKind(b[4]), frameFlags(b[5]), le.Uint64(b[8:]), b[frameHeaderSize:size]}
+	size = frameHeaderSize + int(n)
+	if size <= len(b) {
+		f.kind, f.flags, f.id, f.payload = frameKind(b[4]), frameFlags(b[5]), le.Uint64(b[8:]), b[frameHeaderSize:size]
 	}
-	return f, size, nil
+	return size, nil
 }
 
-// A message is the payload of a call or a reply.
+// A message is the payload of a call, a reply, or a stream's message.
 type message struct {
-	// word is a call's timeout in nanoseconds, or a reply's code.
+	// word is a call's timeout in nanoseconds, a reply's code, or the id of a stream's deferred message.
 	word uint64
 	size int64
 	// sum is the CRC32C of an inline body, if checksums are on.
@@ -172,22 +205,39 @@ func (m *message) head() (b [messageHeadSize]byte) {
 	return b
 }
 
-func parseMessage(f frame, maxHeader int) (m message, err error) {
+func (m *message) parse(f frame, maxHeader int) error {
 	b := f.payload
 	if len(b) < messageHeadSize {
-		return m, violation("it sent a short message")
+		return violation("it sent a short message")
 	}
-	m = message{word: le.Uint64(b), size: int64(le.Uint64(b[8:])), sum: le.Uint32(b[16:])}
+	m.word, m.size, m.sum = le.Uint64(b), int64(le.Uint64(b[8:])), le.Uint32(b[16:])
 	name, metadata, header := uint64(le.Uint32(b[20:])), uint64(le.Uint32(b[24:])), uint64(le.Uint32(b[28:]))
 	b = b[messageHeadSize:]
 	if name+metadata+header > uint64(min(len(b), maxHeader)) {
-		return m, violation("it sent a header of %d bytes in a message of %d, and the limit is %d", name+metadata+header, len(b), maxHeader)
+		return violation("it sent a header of %d bytes in a message of %d, and the limit is %d", name+metadata+header, len(b), maxHeader)
 	}
 	m.name, m.metadata, m.header, m.inline = b[:name], b[name:][:metadata], b[name+metadata:][:header], b[name+metadata+header:]
 	if deferred := f.flags&flagDeferred != 0; m.size < 0 || deferred && len(m.inline) > 0 || !deferred && m.size > chunkSize {
-		return m, violation("it sent a body with an impossible size")
+		return violation("it sent a body with an impossible size")
 	}
-	return m, nil
+	return nil
+}
+
+func (m *message) parseInStream(f frame, maxHeader int) error {
+	err := m.parse(f, min(maxHeader, maxMessageHeader))
+	if err == nil && f.flags&flagDeferred != 0 && m.size <= chunkSize {
+		err = violation("it deferred a message of only %d bytes", m.size)
+	}
+	return err
+}
+
+func encodeCredit(cost int) []byte { return le.AppendUint32(nil, uint32(cost)) }
+
+func parseCredit(b []byte) (int, error) {
+	if len(b) < 4 || le.Uint32(b) > streamWindow {
+		return 0, violation("it sent an invalid credit")
+	}
+	return int(le.Uint32(b)), nil
 }
 
 func appendMetadata(b []byte, md Metadata) []byte {
@@ -272,16 +322,26 @@ type offer struct {
 	id, addr uint64
 	key, sum uint32
 	size     int
+	// epoch names the fast path that key is for.
+	epoch uint32
 }
 
 func (o offer) encode() []byte {
-	b := le.AppendUint64(le.AppendUint64(make([]byte, 0, 28), o.id), o.addr)
-	return le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.key), uint32(o.size)), o.sum)
+	b := le.AppendUint64(le.AppendUint64(make([]byte, 0, 32), o.id), o.addr)
+	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.key), uint32(o.size)), o.sum)
+	if o.epoch != 0 {
+		b = le.AppendUint32(b, o.epoch)
+	}
+	return b
 }
 
 func parseOffer(b []byte) (offer, error) {
 	if len(b) < 28 || le.Uint32(b[20:]) == 0 || le.Uint32(b[20:]) > pieceSize {
 		return offer{}, violation("it made an invalid offer of a body")
 	}
-	return offer{id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]), size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:])}, nil
+	o := offer{id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]), size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:])}
+	if len(b) >= 32 {
+		o.epoch = le.Uint32(b[28:])
+	}
+	return o, nil
 }

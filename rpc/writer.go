@@ -2,34 +2,41 @@ package rpc
 
 import (
 	"sync"
-	"sync/atomic"
 
-	"github.com/sluice-rdma/sluice/internal/rcqp"
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
-// Bodies wait while more than bulkBacklog is unwritten, and calls and replies
-// while more than callBacklog is. So a small call is never far behind.
+// Bodies wait while more than bulkQueueLimit is unwritten, and calls and replies
+// while more than callQueueLimit is. So a small call is never far behind.
 const (
-	bulkBacklog = 2 * chunkSize
-	callBacklog = 1 << 20
+	bulkQueueLimit = 2 * chunkSize
+	callQueueLimit = 1 << 20
+	// A stream's receiver waits only at a length that calls and bodies seldom reach.
+	answerQueueLimit = 2 * callQueueLimit
 )
 
 // A batch of small frames goes once it is over batchSize. It then fits a small
-// receive as a rule, and the peer works on it while the next one gathers.
-const batchSize = rcqp.SmallSize * 7 / 8
+// receive as a rule, and the peer works on it while the next one fills.
+const batchSize = engine.SmallFrame * 7 / 8
 
 var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // A writer queues frames and never blocks. On Sluice's own transports a frame
 // usually goes out on the goroutine that adds it. Otherwise a goroutine writes
-// whatever has gathered, for as long as there is any.
+// whatever is queued, for as long as there is any.
 type writer struct {
+	// The 64-bit atomics come first, which aligns them on 32-bit systems.
+
+	// queued is the length of buf, for readers that do not hold mu.
+	queued atomic.Int64
+	// writes counts the Write calls that drain has finished, as a sign of progress.
+	writes atomic.Uint64
+
 	s *session
 	// drainFunc is drain, bound once, so that starting it does not allocate.
 	drainFunc func()
-	backlog   atomic.Int64
-	// writes counts those of drain that have ended.
-	writes atomic.Uint64
 
 	// mu guards the fields below.
 	mu       sync.Mutex
@@ -37,7 +44,8 @@ type writer struct {
 	draining bool
 	// taken, if not nil, is closed when buf is next taken to be written.
 	taken chan struct{}
-	// answers counts the frames in buf that the peer alone caused.
+	// answers counts the frames in buf that decline an offer, which the peer can
+	// cause without any call.
 	answers int
 }
 
@@ -46,7 +54,7 @@ func (w *writer) add(kind frameKind, flags frameFlags, id uint64, parts ...[]byt
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.append(kind, flags, id, parts)
-	w.backlog.Store(int64(len(*w.buf)))
+	w.queued.Store(int64(len(*w.buf)))
 }
 
 // send queues a frame and sends all that is queued.
@@ -69,7 +77,8 @@ func (w *writer) append(kind frameKind, flags frameFlags, id uint64, parts [][]b
 func (w *writer) release(exposure uint64) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.answers++; w.answers > maxExposures {
+	w.answers++
+	if w.answers > maxExposures {
 		return violation("it has more than %d offers open", maxExposures)
 	}
 	w.append(kindRelease, 0, exposure, nil)
@@ -78,13 +87,15 @@ func (w *writer) release(exposure uint64) error {
 }
 
 func (w *writer) flush() {
-	if w.backlog.Load() > 0 {
+	if w.queued.Load() > 0 {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.start()
 	}
 }
 
+// start writes what it can without blocking, and leaves the rest to drain. The
+// caller holds mu.
 func (w *writer) start() {
 	if w.buf == nil {
 		return
@@ -98,18 +109,19 @@ func (w *writer) start() {
 		}
 		*w.buf, w.answers = b[:copy(b, b[n:])], 0
 	}
-	w.backlog.Store(int64(len(*w.buf)))
+	w.queued.Store(int64(len(*w.buf)))
 	if !w.draining {
 		w.draining = true
 		go w.drainFunc()
 	}
 }
 
+// take empties the queue, and passes its buffer to the caller, who holds mu.
 func (w *writer) take() *[]byte {
 	buf := w.buf
 	w.buf, w.answers = nil, 0
-	if w.backlog.Load() != 0 {
-		w.backlog.Store(0)
+	if w.queued.Load() != 0 {
+		w.queued.Store(0)
 	}
 	if w.taken != nil {
 		close(w.taken)
@@ -119,7 +131,8 @@ func (w *writer) take() *[]byte {
 }
 
 func putWriteBuffer(buf *[]byte) {
-	if *buf = (*buf)[:0]; cap(*buf) <= 2*callBacklog {
+	*buf = (*buf)[:0]
+	if cap(*buf) <= 2*callQueueLimit {
 		writeBuffers.Put(buf)
 	}
 }
@@ -142,7 +155,7 @@ func (w *writer) drain() {
 	}
 }
 
-func (w *writer) hasRoom(limit int64) bool { return w.backlog.Load() <= limit }
+func (w *writer) hasRoom(limit int64) bool { return w.queued.Load() <= limit }
 
 // awaitRoom reports false if cancel is closed, or the session fails, first.
 func (w *writer) awaitRoom(limit int64, cancel <-chan struct{}) bool {
@@ -157,7 +170,8 @@ func (w *writer) awaitWritten() bool {
 func (w *writer) await(cancel <-chan struct{}, ready func() bool) bool {
 	for {
 		w.mu.Lock()
-		if w.start(); ready() {
+		w.start()
+		if ready() {
 			w.mu.Unlock()
 			return true
 		}

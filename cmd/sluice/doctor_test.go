@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"net/netip"
@@ -17,6 +18,7 @@ import (
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -33,27 +35,33 @@ func diagnose(ctx context.Context, t *testing.T, h host, args ...string) (d diag
 
 func (d *diagnosis) expect(t *testing.T, name string, s status, detail string) {
 	t.Helper()
-	for _, c := range d.Checks {
+	d.Checks.expect(t, name, s, detail)
+}
+
+func (f findings) expect(t *testing.T, name string, s status, detail string) {
+	t.Helper()
+	for _, c := range f {
 		if strings.HasSuffix(c.Name, name) && c.Status == s && strings.Contains(c.Detail, detail) {
 			return
 		}
 	}
-	t.Errorf("no check %q that is %s with %q in\n%s", name, s, detail, d.text())
+	t.Errorf("no check %q that is %s with %q in\n%s", name, s, detail, f.text())
 }
 
 func TestDoctorOnMadeUpHosts(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("the made-up device is built on shm")
 	}
-	shm := must[verbs.Provider](t)(backend.SHM(t.Context()))
+	shm := must[verbs.Provider](t)(backend.Set{}.OpenSHM())
 	name := must[[]string](t)(shm.Devices())[0]
-	h := host{t.TempDir(), func() []link {
-		return []link{{name: "ib0", addrs: []netip.Prefix{netip.MustParsePrefix("10.1.2.3/16")}}}
-	}, func() (int64, bool) { return 64 << 10, true }}
+	h := host{root: t.TempDir(), links: func() []netInterface {
+		return []netInterface{{name: "ib0", addrs: []netip.Prefix{netip.MustParsePrefix("10.1.2.3/16")}}}
+	}, lockLimit: func() (int64, bool) { return 64 << 10, true }, cpus: thisHost().cpus}
 	with := func(p faulty.Profile) diagnosis {
 		provider := faulty.Wrap(shm, p)
 		defer provider.Release()
-		ctx, cancel := context.WithTimeout(backend.With(t.Context(), backend.Override{RDMA: provider}), 2*time.Second)
+		h.openRDMA = func() (verbs.Provider, error) { return provider, nil }
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
 		defer cancel()
 		return diagnose(ctx, t, h)
 	}
@@ -74,7 +82,8 @@ func TestDoctorOnMadeUpHosts(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if d = with(faulty.Profile{}); !d.OK || !strings.Contains(d.text(), "\nSLUICE_RDMA_NETS=10.1.0.0/16\n") {
+	d = with(faulty.Profile{})
+	if !d.OK || !strings.Contains(d.text(), "\nSLUICE_RDMA_NETS=10.1.0.0/16\n") {
 		t.Errorf("a healthy host:\n%s", d.text())
 	}
 
@@ -93,6 +102,29 @@ func TestDoctorOnMadeUpHosts(t *testing.T) {
 	}
 }
 
+func TestDoctorSaysHowItWaits(t *testing.T) {
+	h := thisHost()
+	h.root = t.TempDir()
+	h.openRDMA = func() (verbs.Provider, error) { return nil, errors.New("no libraries") }
+	for _, c := range []struct {
+		poll   string
+		quota  float64
+		status status
+		detail string
+	}{
+		{"", 0, good, "spin, then park"},
+		{"", 0.5, good, "park: the CPU quota of 0.5"},
+		{"never", 0, good, "set to never"},
+		{"always", 0.5, good, "set to always"},
+		{"often", 0, failed, `SLUICE_POLL: "often" is not auto, always or never; set it`},
+	} {
+		t.Setenv("SLUICE_POLL", c.poll)
+		h.cpus = func() *poller.Host { return &poller.Host{CPUs: 8, Procs: 8, Quota: c.quota} }
+		d := diagnose(t.Context(), t, h)
+		d.expect(t, "waiting", c.status, c.detail)
+	}
+}
+
 func TestSelfTest(t *testing.T) {
 	f := testenv.Current()
 	if !testenv.InVM() {
@@ -104,7 +136,12 @@ func TestSelfTest(t *testing.T) {
 		}
 		return
 	}
-	d := diagnose(t.Context(), t, thisHost(), "--self-test")
+	file := filepath.Join(t.TempDir(), "report.md")
+	t.Setenv("SLUICE_RDMA_DEVICES", "rdma0")
+	d := diagnose(t.Context(), t, thisHost(), "--report", file, "--time=1ms")
+	d.expect(t, "rdma1", good, "left alone")
+	d.expect(t, "rdma0/1 key revoked", good, map[string]string{"rxe": "deallocation", "siw": "deregistration"}[f.Name])
+	expectInFile(t, file, "nothing about an RDMA card", "register 1 MiB", "device    rdma0: driver ")
 	d.expect(t, "rdma0", good, "software RDMA")
 	d.expect(t, "rdma0/1", good, f.Host)
 	d.expect(t, "rdma0/1 self-test", good, map[string]string{"rxe": "by READ", "siw": "TrustPeers"}[f.Name])
@@ -125,5 +162,39 @@ func TestDoctorDials(t *testing.T) {
 	d.expect(t, "dial", failed, "gets tcp; ")
 	if d.OK || d.Transport != "tcp" {
 		t.Error(d.text())
+	}
+}
+
+func TestDoctorSaysWhetherADialWasTied(t *testing.T) {
+	if testenv.InVM() || runtime.GOOS != "linux" {
+		t.Skip("it dials shm")
+	}
+	t.Setenv("SLUICE_RDMA_NETS", " Auto ")
+	for _, c := range []struct {
+		network, scheme, want string
+	}{
+		{"tcp", "", "shm, tied to TCP"}, {"sluice", "Sluice://", "shm, tied to TCP"}, {"tcp", "shm://", "shm, untied"},
+	} {
+		l := must[net.Listener](t)(conn.Listen(c.network, "127.0.0.1:0"))
+		defer l.Close()
+		d := diagnose(t.Context(), t, thisHost(), c.scheme+l.Addr().String())
+		d.expect(t, "dial", good, "gets "+c.want)
+		d.expect(t, "settings", good, "Auto")
+		if d.Tied != (c.scheme != "shm://") {
+			t.Errorf("%+v: tied is %v", c, d.Tied)
+		}
+	}
+}
+
+func TestCommandsWithSluiceTurnedOff(t *testing.T) {
+	t.Setenv("SLUICE_TRANSPORTS", " OFF ")
+	address := start(t, "proxy", "127.0.0.1:0", start(t, "perf", "--listen", "127.0.0.1:0"))
+	d := diagnose(t.Context(), t, thisHost(), address)
+	d.expect(t, "settings", good, "OFF")
+	d.expect(t, "transports", warning, "package net's own")
+	d.expect(t, "dial", failed, "gets tcp; SLUICE_TRANSPORTS is off")
+	if code, out, log := sluice(t.Context(), "perf", "--time=1ms", "--sizes=8", address); code != 1 ||
+		!strings.Contains(out, "\ntcp ") || !strings.Contains(log, "SLUICE_TRANSPORTS is off") {
+		t.Errorf("exit code %d\n%s%s", code, out, log)
 	}
 }

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"strings"
 	"sync"
 	"time"
@@ -19,15 +21,23 @@ const dialTimeout = 15 * time.Second
 type endpoint struct {
 	address string
 	only    conn.Transport // zero for the best one
+	// tiedOn is "sluice" for an address with that scheme. It is "tcp" where perf wants the
+	// transport only as a bare address got it, and otherwise empty.
+	tiedOn string
+}
+
+var schemes = map[string]endpoint{
+	"sluice": {tiedOn: "sluice"}, "rdma": {only: conn.RDMA}, "shm": {only: conn.SHM}, "tcp": {only: conn.TCP},
 }
 
 func parseEndpoint(s string) (endpoint, error) {
 	e := endpoint{address: s}
 	if scheme, address, ok := strings.Cut(s, "://"); ok {
-		e = endpoint{address, map[string]conn.Transport{"rdma": conn.RDMA, "shm": conn.SHM, "tcp": conn.TCP}[strings.ToLower(scheme)]}
-		if e.only == 0 {
-			return e, usagef("%q in %s is not rdma, shm or tcp", scheme, s)
+		e, ok = schemes[strings.ToLower(strings.TrimSpace(scheme))]
+		if !ok {
+			return e, usagef("%q in %s is not sluice, rdma, shm or tcp", scheme, s)
 		}
+		e.address = address
 	}
 	if _, port, err := net.SplitHostPort(e.address); err != nil || port == "" {
 		return e, usagef("%q is not an address; give HOST:PORT", s)
@@ -35,16 +45,44 @@ func parseEndpoint(s string) (endpoint, error) {
 	return e, nil
 }
 
-// network returns the name that package conn wants, and adjusts cfg, because
-// there "tcp" means the best transport.
+// network returns the name that package conn wants, and adjusts cfg, because there
+// "tcp" means the best transport. With the two, conn never returns package net's types.
 func (e endpoint) network(cfg *conn.Config) string {
-	if e.only == 0 {
-		return "tcp"
-	}
-	if e.only == conn.TCP {
+	switch {
+	case e.only == conn.TCP, e.only == 0 && turnedOff():
 		cfg.Transports = []conn.Transport{conn.TCP}
+	case e.only == 0:
+	case e.tiedOn == "":
+		return e.only.String()
+	default:
+		cfg.Transports = []conn.Transport{e.only, conn.TCP}
 	}
-	return e.only.String()
+	return cmp.Or(e.tiedOn, "tcp")
+}
+
+// shortfall says why e got no better transports than it did.
+func (e endpoint) shortfall(fallbacks []conn.Fallback) (reasons []string) {
+	switch {
+	case e.only != 0 && e.tiedOn == "", e.only == conn.TCP:
+		return nil
+	case e.only == 0 && turnedOff():
+		return []string{"SLUICE_TRANSPORTS is off; unset it to use RDMA and shared memory"}
+	}
+	for _, f := range fallbacks {
+		reasons = append(reasons, f.String())
+	}
+	return reasons
+}
+
+// explain names a connection's transport, says whether it is tied, and why it is not a better one.
+func explain(c *conn.Conn, e endpoint) string {
+	text := c.Transport().String()
+	if c.Info().Tied {
+		text += ", tied to TCP"
+	} else if c.Transport() != conn.TCP {
+		text += ", untied"
+	}
+	return strings.Join(append([]string{text}, e.shortfall(c.Fallbacks())...), "; ")
 }
 
 func (e endpoint) dial(ctx context.Context, d conn.Dialer) (*conn.Conn, error) {
@@ -54,7 +92,12 @@ func (e endpoint) dial(ctx context.Context, d conn.Dialer) (*conn.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return c.(*conn.Conn), nil
+	own := c.(*conn.Conn)
+	if e.only != 0 && own.Transport() != e.only {
+		_ = own.Close()
+		return nil, fmt.Errorf("the dial got %s", explain(own, e))
+	}
+	return own, nil
 }
 
 // listen also logs the address, the transports, and why there are no more.
@@ -67,10 +110,8 @@ func (e endpoint) listen(ctx context.Context, log io.Writer) (net.Listener, erro
 	}
 	stats := l.(*conn.Listener).Stats()
 	fmt.Fprintf(log, "listening on %s %v\n", l.Addr(), stats.Transports)
-	if e.only == 0 {
-		for _, f := range stats.Fallbacks {
-			fmt.Fprintf(log, "  %v\n", f)
-		}
+	for _, reason := range e.shortfall(stats.Fallbacks) {
+		fmt.Fprintf(log, "  %s\n", reason)
 	}
 	return l, nil
 }
@@ -104,6 +145,12 @@ func serve(ctx context.Context, l net.Listener, limit int, log io.Writer, handle
 			time.Sleep(time.Second)
 		}
 	}
+}
+
+// addrPort is for the address of a connection or a listener of package conn.
+func addrPort(a net.Addr) netip.AddrPort {
+	ap := a.(*net.TCPAddr).AddrPort()
+	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
 }
 
 func reset(c *conn.Conn) {

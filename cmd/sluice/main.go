@@ -19,6 +19,7 @@ const mainHelp = `Usage: sluice COMMAND [flags] [arguments]
   doctor   say whether this host can do RDMA, and what to fix
   perf     measure latency and throughput between two hosts, beside TCP
   proxy    bridge TCP to Sluice and back
+  version  print the version, the commit and the wire formats
 
 "sluice help COMMAND" describes one. The exit code is 0 for success, 1 for a
 failure and 2 for a wrong command line.
@@ -26,7 +27,9 @@ failure and 2 for a wrong command line.
 
 const addressHelp = `
 An address is HOST:PORT, which takes the best transport that both ends have.
-Put rdma://, shm:// or tcp:// before it to allow that transport alone.
+Put rdma://, shm:// or tcp:// before it to allow that transport alone. With
+sluice:// at both ends, they agree on the best one over TCP, which needs no
+setting and passes NAT and proxies.
 `
 
 // A usageError is a mistake in the command line.
@@ -58,9 +61,11 @@ func run(ctx context.Context, args []string, con console) (exitCode int) {
 	case "doctor":
 		err = doctor(ctx, args[1:], con, thisHost())
 	case "perf":
-		err = perf(ctx, args[1:], con)
+		err = perf(ctx, args[1:], con, thisHost())
 	case "proxy":
 		err = proxy(ctx, args[1:], con)
+	case "version", "-version", "--version":
+		err = version(args[1:], con)
 	default:
 		fmt.Fprintf(con.log, "sluice: there is no command %q\n\n%s", args[0], mainHelp)
 		return 2
@@ -82,7 +87,7 @@ func parse(flags *flag.FlagSet, args []string, help string, con console) (rest [
 	for {
 		switch err := flags.Parse(args); {
 		case errors.Is(err, flag.ErrHelp):
-			fmt.Fprintln(con.out, help+addressHelp)
+			fmt.Fprintln(con.out, help)
 			flags.SetOutput(con.out)
 			flags.PrintDefaults()
 			return nil, err

@@ -47,7 +47,8 @@ func (l *sharedLog) await(t *testing.T, pattern string) (match []string) {
 	testenv.Eventually(t, func() error {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if match = regexp.MustCompile(pattern).FindStringSubmatch(l.text.String()); match == nil {
+		match = regexp.MustCompile(pattern).FindStringSubmatch(l.text.String())
+		if match == nil {
 			return errors.New("no " + pattern + " in: " + l.text.String())
 		}
 		return nil
@@ -70,7 +71,8 @@ func start(t *testing.T, args ...string) string {
 
 func TestCommandLine(t *testing.T) {
 	for line, want := range map[string]int{
-		"help": 0, "help doctor": 0, "perf -h": 0, "proxy --help": 0,
+		"help": 0, "help doctor": 0, "perf -h": 0, "proxy --help": 0, "help version": 0,
+		"version now": 2, "doctor --time 2s": 2, "perf --listen --check 127.0.0.1:0": 2,
 		"": 2, "nurse": 2, "doctor --x": 2, "doctor noport": 2, "perf": 2, "proxy 127.0.0.1:0": 2,
 		"proxy udp://127.0.0.1:0 127.0.0.1:0": 2, "proxy 127.0.0.1:0 127.0.0.1:0": 2,
 		"perf 127.0.0.1:0 --sizes 17M": 2, "perf 127.0.0.1:0 --time 1h": 2, "perf --listen --json 127.0.0.1:0": 2,

@@ -4,35 +4,45 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/survey"
+	"github.com/sluice-rdma/sluice/internal/probe"
 )
 
 // A test is one connection. The client sends perfMagic, a mode and a 32-bit size,
 // and the server answers with perfMagic and its deviceKind.
+//
+// If a sink test has no bytes, the count is followed by a sentence on how the server
+// waits. Older clients always send some, and older servers end after the count, so
+// either works with the newer.
 const (
 	perfMagic = "SLP1"
 	modeEcho  = 'e' // the server answers each message with one as large
 	modeSink  = 's' // the server reads to the end, and answers with a 64-bit count
+	// An older server resets a connection with this mode.
+	modeCheck = 'c' // it is a control connection; see request
 )
 
-// What a client can take from a server, which holds one buffer for each.
+// These limit what a client can ask of a server, which holds one buffer for each client.
 const (
-	maxSize     = 16 << 20
-	maxTime     = 30 * time.Second
-	maxClients  = 16
-	perfBuffer  = 256 << 10
-	perfGreetIn = 10 * time.Second
-	perfSlack   = 30 * time.Second
+	maxSize          = 16 << 20
+	maxTime          = 30 * time.Second
+	maxClients       = 16
+	perfBuffer       = 256 << 10
+	perfHelloTimeout = 10 * time.Second
+	perfSlack        = 30 * time.Second
 )
 
-// A deviceKind says what is behind an RDMA address. Of two ends, the greater counts.
+// maxWaitingText is how much of a server's sentence a client takes.
+const maxWaitingText = 512
+
+// A deviceKind says what is behind an RDMA address. If the two ends differ,
+// the greater value describes the link.
 type deviceKind byte
 
 const (
@@ -41,14 +51,16 @@ const (
 	software
 )
 
+func (k deviceKind) String() string { return [...]string{"hardware", "unknown", "software"}[k] }
+
 // deviceKinds returns a function that tells the kind of a local address.
 func deviceKinds(ctx context.Context, h host) func(net.Addr) deviceKind {
-	kinds, _ := within(ctx, 2*survey.Timeout, func(ctx context.Context) (map[netip.Addr]deviceKind, error) {
-		provider, err := backend.RDMA(ctx)
+	kinds, _ := within(ctx, 2*probe.Timeout, func(ctx context.Context) (map[netip.Addr]deviceKind, error) {
+		provider, err := h.openRDMA()
 		if err != nil {
 			return nil, err
 		}
-		devices, err := survey.All(ctx, provider)
+		devices, err := probe.All(ctx, provider)
 		kinds := map[netip.Addr]deviceKind{}
 		for _, d := range devices {
 			kind := hardware
@@ -64,22 +76,26 @@ func deviceKinds(ctx context.Context, h host) func(net.Addr) deviceKind {
 		return kinds, err
 	})
 	return func(a net.Addr) deviceKind {
-		if kind, ok := kinds[a.(*net.TCPAddr).AddrPort().Addr().Unmap()]; ok {
+		if kind, ok := kinds[addrPort(a).Addr()]; ok {
 			return kind
 		}
 		return unknown
 	}
 }
 
-func perfServer(ctx context.Context, e endpoint, log io.Writer) error {
-	kindOf := deviceKinds(ctx, thisHost())
+func perfServer(ctx context.Context, h host, e endpoint, log io.Writer) error {
+	kindOf := deviceKinds(ctx, h)
 	l, err := e.listen(ctx, log)
 	if err != nil {
 		return err
 	}
+	if way, err := h.waiting(); err == nil && e.only != conn.TCP {
+		fmt.Fprintf(log, "waiting: %s\n", way)
+	}
 	return serve(ctx, l, maxClients, log, func(c *conn.Conn) error {
 		defer context.AfterFunc(ctx, func() { reset(c) })()
-		if err := serveTest(c, kindOf(c.LocalAddr())); err != nil && err != io.EOF {
+		r := responder{h, addrPort(c.LocalAddr()).Addr(), l.(*conn.Listener).Stats().Transports}
+		if err := serveTest(ctx, c, kindOf(c.LocalAddr()), r); err != nil && err != io.EOF {
 			reset(c)
 			return err
 		}
@@ -87,19 +103,22 @@ func perfServer(ctx context.Context, e endpoint, log io.Writer) error {
 	})
 }
 
-func serveTest(c *conn.Conn, kind deviceKind) error {
-	_ = c.SetDeadline(time.Now().Add(perfGreetIn))
-	var request [len(perfMagic) + 5]byte
-	if _, err := io.ReadFull(c, request[:]); err != nil {
+func serveTest(ctx context.Context, c *conn.Conn, kind deviceKind, r responder) error {
+	_ = c.SetDeadline(time.Now().Add(perfHelloTimeout))
+	var hello [len(perfMagic) + 5]byte
+	if _, err := io.ReadFull(c, hello[:]); err != nil {
 		return err
 	}
-	mode, size := request[4], binary.LittleEndian.Uint32(request[5:])
-	if string(request[:4]) != perfMagic || mode != modeEcho && mode != modeSink || size == 0 || size > maxSize {
+	mode, size := hello[4], binary.LittleEndian.Uint32(hello[5:])
+	if string(hello[:4]) != perfMagic || mode != modeEcho && mode != modeSink && mode != modeCheck || size == 0 || size > maxSize {
 		return errors.New("refused: not a request that sluice perf makes")
 	}
 	_ = c.SetDeadline(time.Now().Add(maxTime + perfSlack))
 	if _, err := c.Write(append([]byte(perfMagic), byte(kind))); err != nil {
 		return err
+	}
+	if mode == modeCheck {
+		return r.serve(ctx, c)
 	}
 	buf := make([]byte, perfBuffer)
 	if mode == modeSink {
@@ -124,7 +143,12 @@ func sink(c *conn.Conn, buf []byte) error {
 		n, err := c.Read(buf)
 		total += uint64(n)
 		if err == io.EOF {
-			_, err = c.Write(binary.LittleEndian.AppendUint64(nil, total))
+			answer := binary.LittleEndian.AppendUint64(nil, total)
+			if total == 0 {
+				way, _ := thisHost().waiting() // an invalid setting has failed the listen
+				answer = append(answer, way...)
+			}
+			_, err = c.Write(answer)
 			return err
 		} else if err != nil {
 			return err

@@ -9,8 +9,9 @@ import (
 	"math"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
 )
@@ -31,7 +32,7 @@ On SIGINT or SIGTERM it closes every connection in order, and exits.
 const closeGrace = 5 * time.Second
 
 func proxy(ctx context.Context, args []string, con console) error {
-	args, err := parse(flag.NewFlagSet("proxy", flag.ContinueOnError), args, proxyHelp, con)
+	args, err := parse(flag.NewFlagSet("proxy", flag.ContinueOnError), args, proxyHelp+addressHelp, con)
 	if err != nil {
 		return err
 	}
@@ -57,22 +58,13 @@ func proxy(ctx context.Context, args []string, con console) error {
 			reset(client)
 			return err
 		}
-		if t := target.Transport(); last.Swap(uint32(t)) != uint32(t) {
+		current := uint32(target.Transport())
+		previous := last.Swap(current)
+		if current != previous {
 			fmt.Fprintf(con.log, "reaching %s by %s\n", to.address, explain(target, to))
 		}
 		return bridge(ctx, client, target)
 	})
-}
-
-// explain names a connection's transport, and why it is not a better one.
-func explain(c *conn.Conn, e endpoint) string {
-	text := c.Transport().String()
-	if e.only == 0 {
-		for _, f := range c.Fallbacks() {
-			text += "; " + f.String()
-		}
-	}
-	return text
 }
 
 // bridge copies both ways and closes both connections. A failure resets both, so

@@ -52,7 +52,16 @@ func connect(t *testing.T, front string, l net.Listener) (ends [2]*net.TCPConn) 
 
 func TestProxyPassesHalfClosesAndResets(t *testing.T) {
 	l := listenTCP(t)
-	front := start(t, "proxy", "tcp://127.0.0.1:0", farProxy(t, l.Addr().String()))
+	passesHalfClosesAndResets(t, l, farProxy(t, l.Addr().String()))
+}
+
+func TestProxyOnTheNetworkSluice(t *testing.T) {
+	l := listenTCP(t)
+	passesHalfClosesAndResets(t, l, "sluice://"+start(t, "proxy", "sluice://"+testenv.Current().AnyPort(), "tcp://"+l.Addr().String()))
+}
+
+func passesHalfClosesAndResets(t *testing.T, l net.Listener, far string) {
+	front := start(t, "proxy", "tcp://127.0.0.1:0", far)
 	text := strings.Repeat("0123456789", 30000)
 	for first := range 2 {
 		ends := connect(t, front, l)

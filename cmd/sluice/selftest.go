@@ -20,19 +20,53 @@ const (
 	selfTestTimeout = 30 * time.Second
 )
 
-func (d *diagnosis) selfTests(ctx context.Context, ports []usablePort, log io.Writer) {
+// selfTests checks each port against itself, with in as the pattern for its inspector.
+func (d *diagnosis) selfTests(ctx context.Context, in inspector, ports []usablePort) {
 	if len(ports) == 0 {
-		d.add("self-test", failed, "there is no usable port to test")
+		d.Checks.add("self-test", failed, "there is no usable port to test")
 	}
 	for _, p := range ports {
-		fmt.Fprintf(log, "testing %s on %s\n", p.name, p.addr)
-		detail, err := within(ctx, selfTestTimeout, func(ctx context.Context) (string, error) { return selfTest(ctx, "rdma", p) })
+		fmt.Fprintf(in.log, "testing %s on %s\n", p.name, p.addr)
+		detail, err := within(ctx, selfTestTimeout, func(ctx context.Context) (string, error) {
+			return selfTest(ctx, in.transport.String(), p)
+		})
 		if err != nil {
-			d.add(p.name+" self-test", failed, "%v", err)
+			d.Checks.add(p.name+" self-test", failed, "%v", err)
 		} else {
-			d.add(p.name+" self-test", good, "%s", detail)
+			d.Checks.add(p.name+" self-test", good, "%s", detail)
 		}
+		found, m := in.against(p.addr).run(ctx, p.name, p.name+" ")
+		d.Checks, d.Measurements = append(d.Checks, found...), append(d.Measurements, m)
 	}
+}
+
+// against returns an inspector whose server runs in this process, on addr.
+func (in inspector) against(addr netip.Addr) *inspector {
+	server := responder{in.host, addr, []conn.Transport{in.transport}}
+	in.local = addr
+	in.open = func(ctx context.Context) (io.ReadWriteCloser, netip.Addr, error) {
+		near, far := net.Pipe()
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			defer far.Close()
+			_ = server.serve(ctx, far) // it fails only when the client has gone
+		}()
+		return localControl{near, done}, addr, nil
+	}
+	return &in
+}
+
+// A localControl waits in Close for its server, so that two checks never share the memlock limit.
+type localControl struct {
+	net.Conn
+	done <-chan struct{}
+}
+
+func (c localControl) Close() error {
+	err := c.Conn.Close()
+	<-c.done
+	return err
 }
 
 // selfTest sends random bytes from a port's address to itself, and says what passed.
@@ -87,7 +121,8 @@ func echoStream(l net.Listener, c *conn.Conn, data []byte) error {
 	if err != nil {
 		return err
 	}
-	if err = errors.Join(<-errs, <-errs); err == nil && !bytes.Equal(got, data) {
+	err = errors.Join(<-errs, <-errs)
+	if err == nil && !bytes.Equal(got, data) {
 		return errCorrupt
 	}
 	return err

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -14,19 +13,14 @@ import (
 type client struct{ *rpc.Client }
 
 // ask makes a plain call.
-func (c *client) ask(ctx context.Context, method string, q query) (a answer, err error) {
+func (c *client) ask(ctx context.Context, m method, q query) (*answer, error) {
 	// JSON would turn a key that is not UTF-8 into another key.
 	if q.Key != "" {
 		if _, err := fileName(q.Key); err != nil {
-			return a, err
+			return nil, err
 		}
 	}
-	reply, err := c.Call(ctx, method, q.encode())
-	if err != nil {
-		return a, err
-	}
-	err = json.Unmarshal(reply, &a)
-	return a, err
+	return m.Call(ctx, c.Client, &q)
 }
 
 // abandon ends a transfer even if ctx has ended. If that fails, the transfer expires.
@@ -55,6 +49,12 @@ func (c *client) put(ctx context.Context, key string, src io.Reader) error {
 	return err
 }
 
+// interrupted reports whether a transfer failed because it lost its connection or its server.
+func interrupted(err error) bool {
+	e, ok := errors.AsType[*rpc.Error](err)
+	return ok && (e.Code == rpc.Unavailable || e.Details == detailNoTransfer)
+}
+
 func (c *client) writeAll(ctx context.Context, transfer string, src io.Reader) (size int64, err error) {
 	w, err := newWindow(ctx)
 	if err != nil {
@@ -67,7 +67,8 @@ func (c *client) writeAll(ctx context.Context, transfer string, src io.Reader) (
 			return 0, err
 		}
 		n, err := io.ReadFull(src, s.buf.Bytes())
-		if ended = err == io.EOF || errors.Is(err, io.ErrUnexpectedEOF); err != nil && !ended {
+		ended = err == io.EOF || errors.Is(err, io.ErrUnexpectedEOF)
+		if err != nil && !ended {
 			return 0, err
 		}
 		if n == 0 {
@@ -123,6 +124,32 @@ func (c *client) list(ctx context.Context, prefix string, each func(entry) error
 		}
 		if !page.More {
 			return nil
+		}
+	}
+}
+
+// watch calls began once no later change can be missed, and returns only with an error.
+func (c *client) watch(ctx context.Context, prefix string, began func(), each func(*change) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel() // which ends the stream
+	st, err := methodWatch.OpenStream(ctx, c.Client)
+	if err != nil {
+		return err
+	}
+	if err := st.Send(&query{Prefix: prefix}); err != nil {
+		return err
+	}
+	if _, err := st.Recv(); err != nil {
+		return err
+	}
+	began()
+	for {
+		next, err := st.Recv()
+		if err != nil {
+			return err
+		}
+		if err := each(next); err != nil {
+			return err
 		}
 	}
 }

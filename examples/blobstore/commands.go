@@ -32,7 +32,7 @@ func runServe(ctx context.Context, inv *invocation) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, st.close()) }()
-	s := newServer(st, *idle, inv.config)
+	s := newServer(st, *idle, inv.token, inv.config)
 	defer s.close()
 
 	mode := "O_DIRECT"
@@ -55,7 +55,14 @@ func runServe(ctx context.Context, inv *invocation) (err error) {
 }
 
 func (inv *invocation) dial(ctx context.Context) (*client, error) {
-	c, err := rpc.Dial(ctx, inv.network, inv.addr, &rpc.ClientConfig{Config: inv.config})
+	config := &rpc.ClientConfig{Config: inv.config, WaitForServer: inv.wait}
+	if inv.token != "" {
+		config.Credentials = rpc.Metadata{tokenKey: inv.token}
+	}
+	c, err := rpc.Dial(ctx, inv.network, inv.addr, config)
+	if rpc.CodeOf(err) == rpc.Unauthenticated {
+		return nil, err
+	}
 	if err != nil {
 		return nil, fmt.Errorf(`%w; is "blobstore serve" running at -addr %s?`, err, inv.addr)
 	}
@@ -68,6 +75,9 @@ func (inv *invocation) progressFlags() *progress {
 	inv.flags.BoolVar(&p.verbose, "v", false, "say at the end how the bytes travelled")
 	return p
 }
+
+// maxPutTries ends a put that can never finish, such as one that is slower than the server's -idle.
+const maxPutTries = 10
 
 func runPut(ctx context.Context, inv *invocation) error {
 	p := inv.progressFlags()
@@ -91,12 +101,37 @@ func runPut(ctx context.Context, inv *invocation) error {
 		return err
 	}
 	defer c.Close()
-	p.begin()
-	if err := c.put(ctx, key, io.TeeReader(src, p)); err != nil {
-		return fmt.Errorf("put %q: %w", key, err)
+	rewind := rewinder(src)
+	for try := 1; ; try++ {
+		p.begin()
+		err := c.put(ctx, key, io.TeeReader(src, p))
+		if err == nil {
+			p.end(c.Stats())
+			return nil
+		}
+		if !inv.wait || !interrupted(err) || try == maxPutTries {
+			return fmt.Errorf("put %q: %w", key, err)
+		}
+		if rewindErr := rewind(); rewindErr != nil {
+			return fmt.Errorf("put %q: %w; only a put from a file can start again: %w", key, err, rewindErr)
+		}
+		inv.log.Printf("put %q starts again: %v", key, err)
 	}
-	p.end(c.Stats())
-	return nil
+}
+
+// rewinder returns a function that takes src back to where it is now.
+func rewinder(src io.Reader) func() error {
+	file, ok := src.(io.Seeker)
+	if !ok {
+		return func() error { return errors.ErrUnsupported }
+	}
+	start, err := file.Seek(0, io.SeekCurrent)
+	return func() error {
+		if err == nil {
+			_, err = file.Seek(start, io.SeekStart)
+		}
+		return err
+	}
 }
 
 func runGet(ctx context.Context, inv *invocation) (err error) {
@@ -120,7 +155,8 @@ func runGet(ctx context.Context, inv *invocation) (err error) {
 		return fmt.Errorf("get %q: %w", key, err)
 	}
 	defer c.abandon(ctx, object.Transfer)
-	if p.total = object.Size - *offset; p.total < 0 {
+	p.total = object.Size - *offset
+	if p.total < 0 {
 		return fmt.Errorf("get %q: -offset %d is past the object's %d bytes", key, *offset, object.Size)
 	}
 	if *length >= 0 {
@@ -171,4 +207,27 @@ func runDelete(ctx context.Context, inv *invocation) error {
 		return fmt.Errorf("delete %q: %w", inv.flags.Arg(0), err)
 	}
 	return nil
+}
+
+func runWatch(ctx context.Context, inv *invocation) error {
+	if err := inv.parse(0, 1); err != nil {
+		return err
+	}
+	c, err := inv.dial(ctx)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	err = c.watch(ctx, inv.flags.Arg(0), func() { inv.log.Print("watching") }, func(next *change) error {
+		verb := "put"
+		if next.Deleted {
+			verb = "delete"
+		}
+		_, err := fmt.Fprintf(inv.stdout, "%s\t%d\t%s\n", verb, next.Size, next.Key)
+		return err
+	})
+	if ctx.Err() != nil {
+		return nil // an interrupt is how a user ends a watch
+	}
+	return fmt.Errorf("watch: %w", err)
 }

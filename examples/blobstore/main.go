@@ -1,11 +1,12 @@
 // Blobstore is a small file-backed object store on Sluice's RPC: a server, and a
-// client that puts, gets, lists and deletes.
+// client that puts, gets, lists, deletes and watches.
 //
 //	go build ./examples/blobstore
 //	./blobstore serve data &
 //	./blobstore put images/disk.img disk.img
 //	./blobstore get -offset 4096 -length 512 images/disk.img - | xxd
 //	./blobstore list images/
+//	./blobstore watch images/ &
 //	./blobstore delete images/disk.img
 //
 // On one Linux host it uses shared memory. For a device, give both ends
@@ -26,7 +27,26 @@
 // part, and a get reads one version even if the key is replaced meanwhile. Keys
 // are escaped into flat file names, and all access goes through an [os.Root].
 //
-// There is no authentication, and one folder takes one server at a time.
+// One folder takes one server at a time.
+//
+// # Watching
+//
+// A watch is a stream. It says "watching" on standard error, and from then on prints
+// "put" or "delete", the size and the key of each change, in the order that they took
+// effect. It fails when it may have missed one: when the server shuts down, or when it
+// is too far behind. Then watch again, and list.
+//
+// # Restarts
+//
+// A server that gets SIGINT or SIGTERM finishes its calls, ends the watches and drops
+// the transfers. With -wait, a client waits for a server that is absent, and a put from
+// a file starts again, for ten tries in all. If only its acknowledgement was lost, such
+// a put takes effect twice.
+//
+// # Authentication
+//
+// With -token-file, a server takes only clients whose -token-file holds the same
+// secret. The token is not encrypted on its way. Without the flag, it takes any client.
 //
 // # Exit status
 //
@@ -58,12 +78,13 @@ const usage = `usage: blobstore serve  [flags] FOLDER
        blobstore get    [flags] KEY FILE    FILE may be - for standard output
        blobstore list   [flags] [PREFIX]
        blobstore delete [flags] KEY
+       blobstore watch  [flags] [PREFIX]
 Add -h to a command for its flags`
 
 var errUsage = errors.New(usage)
 
 var commands = map[string]func(context.Context, *invocation) error{
-	"serve": runServe, "put": runPut, "get": runGet, "list": runList, "delete": runDelete,
+	"serve": runServe, "put": runPut, "get": runGet, "list": runList, "delete": runDelete, "watch": runWatch,
 }
 
 func main() {
@@ -82,6 +103,8 @@ type invocation struct {
 
 	network, addr string
 	config        rpc.Config
+	wait          bool
+	token         string
 }
 
 func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
@@ -117,6 +140,13 @@ func (inv *invocation) dispatch(ctx context.Context, args []string) error {
 	inv.flags.StringVar(&inv.network, "network", "tcp", `"tcp" lets Sluice choose; "rdma" or "shm" demands that transport`)
 	inv.flags.StringVar(&inv.addr, "addr", "127.0.0.1:7420", "the server's `address`")
 	inv.flags.BoolVar(&inv.config.TrustPeers, "trust-peers", false, "allow READ on devices that cannot confine it, such as iWARP; set it on both ends")
+	inv.flags.Func("token-file", "a `file` with a secret that the server demands of its clients; set it on both ends", func(name string) (err error) {
+		inv.token, err = readToken(name)
+		return err
+	})
+	if args[0] != "serve" {
+		inv.flags.BoolVar(&inv.wait, "wait", false, "wait for a server that is absent, and start a put from a file again if the server restarts")
+	}
 	if err := command(ctx, inv); !errors.Is(err, flag.ErrHelp) {
 		return err
 	}

@@ -52,7 +52,7 @@ func command(t *testing.T, args ...string) *exec.Cmd {
 	self, err := os.Executable()
 	check(t, err)
 	cmd := exec.CommandContext(t.Context(), self, args...)
-	cmd.Env = append(os.Environ(), beMain+"=1", "SLUICE_TRANSPORTS=")
+	cmd.Env = append(os.Environ(), beMain+"=1", "SLUICE_TRANSPORTS=", "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
 

@@ -14,9 +14,10 @@ func roundUp(n int64) int64 { return (n + blockSize - 1) / blockSize * blockSize
 
 // An upload is an object that nobody can see yet. Its writes may run concurrently.
 type upload struct {
-	root         *os.Root
-	file         *os.File
-	part, target string
+	root              *os.Root
+	file              *os.File
+	changes           *feed
+	key, part, target string
 
 	mu     sync.Mutex
 	chunks map[int64]int64 // the size written at each offset
@@ -27,8 +28,9 @@ func (s *store) create(key string) (*upload, error) {
 	if err != nil {
 		return nil, err
 	}
-	u := &upload{root: s.root, part: newPartName(), target: target, chunks: map[int64]int64{}}
-	if u.file, err = s.root.OpenFile(u.part, os.O_WRONLY|os.O_CREATE|os.O_EXCL|s.directFlag, 0o666); err != nil {
+	u := &upload{root: s.root, changes: &s.changes, key: key, part: newPartName(), target: target, chunks: map[int64]int64{}}
+	u.file, err = s.root.OpenFile(u.part, os.O_WRONLY|os.O_CREATE|os.O_EXCL|s.directFlag, 0o666)
+	if err != nil {
 		return nil, err
 	}
 	return u, nil
@@ -66,7 +68,7 @@ func (u *upload) commit(size int64) error {
 	if err := errors.Join(u.file.Truncate(size), u.file.Sync(), u.file.Close()); err != nil {
 		return err
 	}
-	if err := u.root.Rename(u.part, u.target); err != nil {
+	if err := u.changes.apply(change{Key: u.key, Size: size}, func() error { return u.root.Rename(u.part, u.target) }); err != nil {
 		return err
 	}
 	return syncDir(u.root.Open, objectsDir)

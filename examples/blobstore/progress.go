@@ -20,7 +20,7 @@ type progress struct {
 }
 
 func (p *progress) begin() {
-	p.began = time.Now()
+	p.done, p.began = 0, time.Now()
 	p.reported = p.began
 }
 

@@ -11,18 +11,30 @@ import (
 )
 
 // A put is create, a write for each chunk, and commit. A get is open, a read for
-// each chunk, and close. Write and read are in the buffer form, with the query as
-// the header; the others are plain calls from a query to an answer.
-const (
-	methodCreate = "create" // Key; answers Transfer
-	methodWrite  = "write"  // Transfer, Offset
-	methodCommit = "commit" // Transfer, Size
-	methodOpen   = "open"   // Key; answers Transfer and Size
-	methodRead   = "read"   // Transfer, Offset, Size
-	methodClose  = "close"  // Transfer
-	methodList   = "list"   // Prefix, After; answers Entries and More
-	methodDelete = "delete" // Key
+// each chunk, and close.
+var (
+	methodCreate = method{Name: "create"} // Key; answers Transfer
+	methodCommit = method{Name: "commit"} // Transfer, Size
+	methodOpen   = method{Name: "open"}   // Key; answers Transfer and Size
+	methodClose  = method{Name: "close"}  // Transfer
+	methodList   = method{Name: "list"}   // Prefix, After; answers Entries and More
+	methodDelete = method{Name: "delete"} // Key
+
+	// The client sends one query, with Prefix. The server sends an empty change when
+	// the watch has begun, and then the changes.
+	methodWatch = rpc.Method[query, change]{Name: "watch"}
 )
+
+type method = rpc.Method[query, answer]
+
+// These are in the buffer form, with the query as the header.
+const (
+	methodWrite = "write" // Transfer, Offset
+	methodRead  = "read"  // Transfer, Offset, Size
+)
+
+// detailNoTransfer is the Details of the error for a transfer that the server does not know.
+const detailNoTransfer = "no-transfer"
 
 // chunkSize divides objects. No write or read crosses a multiple of it.
 const chunkSize = 1 << 20
@@ -43,6 +55,12 @@ type answer struct {
 type entry struct {
 	Key  string
 	Size int64
+}
+
+type change struct {
+	Key     string `json:",omitempty"`
+	Size    int64  `json:",omitempty"`
+	Deleted bool   `json:",omitempty"`
 }
 
 func (q query) encode() []byte {

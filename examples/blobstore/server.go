@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"time"
 
@@ -11,40 +10,44 @@ import (
 )
 
 const (
-	// maxBuffers bounds the chunks in memory for all clients together.
-	maxBuffers = 64
-	pageSize   = 1000 // keys in one answer to list
+	// maxMemory bounds the chunks in memory for all clients together.
+	maxMemory = 64 * chunkSize
+	pageSize  = 1000 // keys in one answer to list
 )
 
 type server struct {
 	rpc       *rpc.Server
 	store     *store
 	transfers transfers
-	buffers   chan struct{} // one token for each buffer on loan
 }
 
-func newServer(st *store, idle time.Duration, config rpc.Config) *server {
+// newServer serves any client if token is empty.
+func newServer(st *store, idle time.Duration, token string, shared rpc.Config) *server {
+	config := &rpc.ServerConfig{Config: shared, MaxMemory: maxMemory}
 	config.MaxBodySize = chunkSize
+	if token != "" {
+		config.Authenticate = requireToken(token)
+	}
 	s := &server{
-		rpc:       rpc.NewServer(&rpc.ServerConfig{Config: config}),
+		rpc:       rpc.NewServer(config),
 		store:     st,
 		transfers: transfers{idle: idle, open: map[string]*transfer{}},
-		buffers:   make(chan struct{}, maxBuffers),
 	}
 	s.rpc.HandleBuffers(methodWrite, s.write)
 	s.rpc.HandleBuffers(methodRead, s.read)
-	s.handle(methodCreate, s.create)
-	s.handle(methodCommit, s.commit)
-	s.handle(methodOpen, s.open)
-	s.handle(methodClose, func(q query) (answer, error) {
+	methodCreate.Handle(s.rpc, s.create)
+	methodCommit.Handle(s.rpc, s.commit)
+	methodOpen.Handle(s.rpc, s.open)
+	methodClose.Handle(s.rpc, func(_ context.Context, q *query) (*answer, error) {
 		s.transfers.drop(q.Transfer)
-		return answer{}, nil
+		return &answer{}, nil
 	})
-	s.handle(methodList, func(q query) (a answer, err error) {
-		a.Entries, a.More, err = st.list(q.Prefix, q.After, pageSize)
-		return a, err
+	methodList.Handle(s.rpc, func(_ context.Context, q *query) (*answer, error) {
+		entries, more, err := st.list(q.Prefix, q.After, pageSize)
+		return &answer{Entries: entries, More: more}, err
 	})
-	s.handle(methodDelete, func(q query) (answer, error) { return answer{}, st.remove(q.Key) })
+	methodDelete.Handle(s.rpc, func(_ context.Context, q *query) (*answer, error) { return &answer{}, st.remove(q.Key) })
+	methodWatch.HandleStream(s.rpc, st.changes.serve)
 	return s
 }
 
@@ -53,33 +56,19 @@ func (s *server) close() {
 	s.transfers.dropAll()
 }
 
-func (s *server) handle(method string, f func(query) (answer, error)) {
-	s.rpc.HandleFunc(method, func(_ context.Context, req []byte) ([]byte, error) {
-		q, err := decodeQuery(req)
-		if err != nil {
-			return nil, err
-		}
-		a, err := f(q)
-		if err != nil {
-			return nil, err
-		}
-		return json.Marshal(a)
-	})
-}
-
-func (s *server) create(q query) (answer, error) {
+func (s *server) create(_ context.Context, q *query) (*answer, error) {
 	u, err := s.store.create(q.Key)
 	if err != nil {
-		return answer{}, err
+		return nil, err
 	}
 	id, err := s.transfers.add(u)
-	return answer{Transfer: id}, err
+	return &answer{Transfer: id}, err
 }
 
-func (s *server) commit(q query) (answer, error) {
+func (s *server) commit(_ context.Context, q *query) (*answer, error) {
 	file := s.transfers.take(q.Transfer)
 	if file == nil {
-		return answer{}, errNoTransfer
+		return nil, errNoTransfer
 	}
 	err := rpc.Errorf(rpc.InvalidArgument, "only an upload can be committed")
 	if u, ok := file.(*upload); ok {
@@ -88,16 +77,16 @@ func (s *server) commit(q query) (answer, error) {
 	if closeErr := file.Close(); closeErr != nil {
 		err = errors.Join(err, closeErr)
 	}
-	return answer{}, err
+	return &answer{}, err
 }
 
-func (s *server) open(q query) (answer, error) {
+func (s *server) open(_ context.Context, q *query) (*answer, error) {
 	d, err := s.store.open(q.Key)
 	if err != nil {
-		return answer{}, err
+		return nil, err
 	}
 	id, err := s.transfers.add(d)
-	return answer{Transfer: id, Size: d.size}, err
+	return &answer{Transfer: id, Size: d.size}, err
 }
 
 // write sees the header and the size first, so a refused chunk is never pulled.
@@ -110,15 +99,15 @@ func (s *server) write(ctx context.Context, req *rpc.Request) (rpc.Response, err
 		return rpc.Response{}, rpc.Errorf(rpc.InvalidArgument, "%d bytes at %d are not a chunk", req.Size, q.Offset)
 	}
 	return rpc.Response{}, use(&s.transfers, q.Transfer, func(u *upload) error {
-		buf, giveBack, err := s.borrow(ctx)
+		buf, err := borrow(ctx)
 		if err != nil {
 			return err
 		}
-		defer giveBack()
-		if err := req.Pull(0, buf[:req.Size]); err != nil {
+		defer release(buf)
+		if err := req.Pull(0, buf.Bytes()[:req.Size]); err != nil {
 			return err
 		}
-		return u.write(buf, q.Offset, req.Size)
+		return u.write(buf.Bytes(), q.Offset, req.Size)
 	})
 }
 
@@ -129,28 +118,25 @@ func (s *server) read(ctx context.Context, req *rpc.Request) (resp rpc.Response,
 		return resp, err
 	}
 	err = use(&s.transfers, q.Transfer, func(d *download) error {
-		buf, giveBack, err := s.borrow(ctx)
+		buf, err := borrow(ctx)
 		if err != nil {
 			return err
 		}
-		body, err := d.read(buf, q.Offset, q.Size)
-		resp = rpc.Response{Body: [][]byte{body}, Release: giveBack}
+		body, err := d.read(buf.Bytes(), q.Offset, q.Size)
+		resp = rpc.Response{Body: [][]byte{body}, Release: func() { release(buf) }}
 		return err
 	})
 	return resp, err
 }
 
-// borrow waits its turn for one chunk of pool memory.
-func (s *server) borrow(ctx context.Context) (chunk []byte, giveBack func(), err error) {
-	select {
-	case s.buffers <- struct{}{}:
-	case <-ctx.Done():
-		return nil, nil, ctx.Err()
+// borrow waits for the client's share of maxMemory to have room for a chunk, which it holds until the call ends.
+func borrow(ctx context.Context) (mempool.Buffer, error) {
+	if err := rpc.Reserve(ctx, chunkSize); err != nil {
+		return mempool.Buffer{}, err
 	}
-	buf, err := mempool.Get(chunkSize)
+	buf, err := mempool.GetContext(ctx, chunkSize)
 	if err != nil {
-		<-s.buffers
-		return nil, nil, rpc.Errorf(rpc.ResourceExhausted, "the server has no buffer: %v", err)
+		return buf, rpc.Errorf(rpc.ResourceExhausted, "the server has no buffer: %w", err)
 	}
-	return buf.Bytes(), func() { release(buf); <-s.buffers }, nil
+	return buf, nil
 }

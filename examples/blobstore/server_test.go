@@ -34,7 +34,7 @@ func TestKeysStayInTheFolder(t *testing.T) {
 	f := serve(t, filepath.Join(filepath.Dir(outside), "store"))
 	c := f.raw()
 	for _, key := range []string{"", ".", "..", "../../outside", outside, "a//b", "a/", "a\x00", "a\nb", strings.Repeat("é", 43)} {
-		for _, method := range []string{methodCreate, methodOpen, methodDelete} {
+		for _, method := range []string{"create", "open", "delete"} {
 			_, err := c.Call(t.Context(), method, query{Key: key}.encode())
 			wantInvalid(t, method+" "+key, err)
 		}
@@ -77,7 +77,7 @@ func TestBadChunksAreRefused(t *testing.T) {
 	for _, r := range [][2]int64{{-1, 1}, {0, -1}, {chunkSize, 2}, {chunkSize - 1, 2}, {math.MaxInt64, 1}, {1, math.MaxInt64}} {
 		wantInvalid(t, r, chunk(methodRead, query{Transfer: opened.Transfer, Offset: r[0], Size: r[1]}, nil))
 	}
-	_, err = c.Call(ctx, methodList, []byte("pigeon"))
+	_, err = c.Call(ctx, methodList.Name, []byte("pigeon"))
 	wantInvalid(t, "a query that is no JSON", err)
 }
 

@@ -32,6 +32,7 @@ const (
 type store struct {
 	root       *os.Root
 	directFlag int // O_DIRECT, or zero
+	changes    feed
 }
 
 func openStore(dir string, direct bool) (*store, error) {
@@ -47,7 +48,8 @@ func openStore(dir string, direct bool) (*store, error) {
 		return nil, err
 	}
 	s := &store{root: root}
-	if err = s.prepare(); err == nil && direct {
+	err = s.prepare()
+	if err == nil && direct {
 		err = s.tryDirect()
 	}
 	if err != nil {
@@ -105,7 +107,7 @@ func (s *store) remove(key string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.root.Remove(name); err != nil {
+	if err := s.changes.apply(change{Key: key, Deleted: true}, func() error { return s.root.Remove(name) }); err != nil {
 		return keyError(err)
 	}
 	return syncDir(s.root.Open, objectsDir)

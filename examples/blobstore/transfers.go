@@ -31,7 +31,11 @@ type transfer struct {
 	users  sync.WaitGroup
 }
 
-var errNoTransfer = rpc.Errorf(rpc.InvalidArgument, "no such transfer: it was idle for longer than the server's -idle, or the server restarted; start again")
+var errNoTransfer = &rpc.Error{
+	Code:    rpc.InvalidArgument,
+	Message: "no such transfer: it was idle for longer than the server's -idle, or the server restarted; start again",
+	Details: detailNoTransfer,
+}
 
 // add takes file over, even if it fails.
 func (ts *transfers) add(file io.Closer) (id string, err error) {

@@ -48,7 +48,8 @@ func (w *window) next(dst io.Writer) (*slot, error) {
 		return s, nil
 	}
 	err := <-s.done
-	if s.done = nil; err == nil {
+	s.done = nil
+	if err == nil {
 		_, err = dst.Write(s.output)
 	}
 	return s, err

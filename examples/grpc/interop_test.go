@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"net"
 	"sync"
 	"testing"
 	"time"
@@ -103,10 +104,10 @@ func TestInterop(t *testing.T) {
 				clients []*grpc.ClientConn
 				conns   []*conn.Conn
 			)
-			dialled := func(c *conn.Conn) {
+			dialled := func(c net.Conn) {
 				mu.Lock()
 				defer mu.Unlock()
-				conns = append(conns, c)
+				conns = append(conns, c.(*conn.Conn))
 			}
 			c.run(ctx, func(opts ...grpc.DialOption) *grpc.ClientConn {
 				cc, err := newClient(network, addr, dialled, opts...)

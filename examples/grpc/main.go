@@ -15,9 +15,9 @@ import (
 	"log"
 	"net"
 	"os"
-	"sync/atomic"
 	"time"
 
+	"go.uber.org/atomic"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
@@ -49,11 +49,11 @@ func serve(server *grpc.Server, network, host string) (addr string, stop func() 
 
 // newClient makes a client that dials with Sluice. gRPC hides its connections, so
 // the dialer is the place to learn their transport: it shows each to dialled.
-func newClient(network, addr string, dialled func(*conn.Conn), opts ...grpc.DialOption) (*grpc.ClientConn, error) {
+func newClient(network, addr string, dialled func(net.Conn), opts ...grpc.DialOption) (*grpc.ClientConn, error) {
 	dial := func(ctx context.Context, addr string) (net.Conn, error) {
 		c, err := conn.DialContext(ctx, network, addr)
 		if err == nil {
-			dialled(c.(*conn.Conn))
+			dialled(c)
 		}
 		return c, err
 	}
@@ -74,8 +74,8 @@ func run(ctx context.Context, network, host string, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, stop()) }()
 
-	var latest atomic.Pointer[conn.Conn]
-	cc, err := newClient(network, addr, latest.Store)
+	var latest atomic.String
+	cc, err := newClient(network, addr, func(c net.Conn) { latest.Store(transportOf(c).String()) })
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func run(ctx context.Context, network, host string, out io.Writer) (err error) {
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "Check over %v: %v\n", latest.Load().Transport(), reply.GetStatus())
+	fmt.Fprintf(out, "Check over %v: %v\n", latest.Load(), reply.GetStatus())
 
 	// The stream brings the present status, and then the change that Shutdown makes.
 	updates, err := client.Watch(ctx, &healthpb.HealthCheckRequest{})
@@ -98,8 +98,16 @@ func run(ctx context.Context, network, host string, out io.Writer) (err error) {
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(out, "Watch over %v: %v\n", latest.Load().Transport(), update.GetStatus())
+		fmt.Fprintf(out, "Watch over %v: %v\n", latest.Load(), update.GetStatus())
 		service.Shutdown()
 	}
 	return nil
+}
+
+// transportOf also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
+func transportOf(c net.Conn) conn.Transport {
+	if own, ok := c.(*conn.Conn); ok {
+		return own.Transport()
+	}
+	return conn.TCP
 }

@@ -24,6 +24,15 @@ func testSite(t *testing.T) (network, host string, want conn.Transport) {
 
 func TestHealth(t *testing.T) {
 	network, host, transport := testSite(t)
+	checkRun(t, network, host, transport)
+}
+
+func TestHealthWithSluiceTurnedOff(t *testing.T) {
+	t.Setenv("SLUICE_TRANSPORTS", "off")
+	checkRun(t, "tcp", "127.0.0.1", conn.TCP)
+}
+
+func checkRun(t *testing.T, network, host string, transport conn.Transport) {
 	var out strings.Builder
 	if err := run(t.Context(), network, host, &out); err != nil {
 		t.Fatalf("%v, after:\n%s", err, &out)

@@ -46,6 +46,11 @@ func TestHTTPOnTheTCPFallback(t *testing.T) {
 	checkRun(t, site{"tcp", "127.0.0.1"}, "tcp")
 }
 
+func TestHTTPWithSluiceTurnedOff(t *testing.T) {
+	t.Setenv("SLUICE_TRANSPORTS", "off")
+	checkRun(t, site{"tcp", "127.0.0.1"}, "tcp")
+}
+
 func TestClientWithoutSluice(t *testing.T) {
 	t.Setenv("SLUICE_TRANSPORTS", "")
 	addr, stop, err := site{"tcp", "127.0.0.1"}.serve(http.HandlerFunc(echo), nil)

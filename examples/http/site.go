@@ -62,9 +62,17 @@ type connKey struct{}
 
 // transportOf tells a handler what carried its request.
 func transportOf(r *http.Request) conn.Transport {
-	c := r.Context().Value(connKey{})
+	c, _ := r.Context().Value(connKey{}).(net.Conn)
 	if secured, ok := c.(*tls.Conn); ok {
 		c = secured.NetConn()
 	}
-	return c.(*conn.Conn).Transport()
+	return transportOfConn(c)
+}
+
+// transportOfConn also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
+func transportOfConn(c net.Conn) conn.Transport {
+	if own, ok := c.(*conn.Conn); ok {
+		return own.Transport()
+	}
+	return conn.TCP
 }

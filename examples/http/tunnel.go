@@ -34,11 +34,10 @@ func tunnel(ctx context.Context, s site) (string, error) {
 	}
 	defer stopProxy()
 
-	dialled, err := conn.DialContext(ctx, s.network, proxyAddr)
+	c, err := conn.DialContext(ctx, s.network, proxyAddr)
 	if err != nil {
 		return "", err
 	}
-	c := dialled.(*conn.Conn)
 	defer c.Close()
 	defer context.AfterFunc(ctx, func() { c.Close() })()
 
@@ -58,7 +57,7 @@ func tunnel(ctx context.Context, s site) (string, error) {
 	if _, err := c.Write(body); err != nil {
 		return "", err
 	}
-	if err := c.CloseWrite(); err != nil {
+	if err := c.(interface{ CloseWrite() error }).CloseWrite(); err != nil {
 		return "", err
 	}
 	got, err := io.ReadAll(r)
@@ -69,7 +68,7 @@ func tunnel(ctx context.Context, s site) (string, error) {
 		return "", fmt.Errorf("the %d bytes that followed the half-close are not the %d that were sent", len(got), len(body))
 	}
 	return fmt.Sprintf("ReverseProxy over %v, then %s: verified %d KiB that came back after a half-close.",
-		c.Transport(), reply.Header.Get(transportHeader), len(got)>>10), nil
+		transportOfConn(c), reply.Header.Get(transportHeader), len(got)>>10), nil
 }
 
 func upgrade(w http.ResponseWriter, r *http.Request) {

@@ -51,7 +51,8 @@ func measure(c net.Conn) (result, error) {
 // pingPong sends numbered messages, one at a time, and checks each echo.
 func pingPong(c net.Conn) (pings int64, err error) {
 	ping, pong := make([]byte, pingSize), make([]byte, pingSize)
-	for start := time.Now(); ping[0] != lastPing; pings++ {
+	start := time.Now()
+	for ping[0] != lastPing {
 		// Reading the clock every time would show in so short a round trip.
 		if pings%64 == 0 && time.Since(start) >= *duration {
 			ping[0] = lastPing
@@ -66,6 +67,7 @@ func pingPong(c net.Conn) (pings int64, err error) {
 		if !bytes.Equal(ping, pong) {
 			return 0, fmt.Errorf("message %d came back changed", pings)
 		}
+		pings++
 	}
 	return pings, nil
 }

@@ -59,7 +59,7 @@ func runClient() (err error) {
 	}
 	defer tcpConn.Close()
 
-	transport := sluiceConn.(*conn.Conn).Transport()
+	transport := transportOf(sluiceConn)
 	fmt.Printf("Connected to process %d at %v over %v.\n\n", server.cmd.Process.Pid, sluiceConn.RemoteAddr(), transport)
 
 	sluice, err := measure(sluiceConn)
@@ -87,4 +87,12 @@ func runClient() (err error) {
 
 func (r result) print(name string) {
 	fmt.Printf("%-14s %15.2f µs %13.0f MB/s\n", name, r.roundTrip*1e6, r.throughput/1e6)
+}
+
+// transportOf also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
+func transportOf(c net.Conn) conn.Transport {
+	if own, ok := c.(*conn.Conn); ok {
+		return own.Transport()
+	}
+	return conn.TCP
 }

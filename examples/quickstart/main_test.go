@@ -24,13 +24,15 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func quickstart(t *testing.T, args ...string) (string, error) {
+func quickstart(t *testing.T, args ...string) (string, error) { return quickstartOn(t, "", args...) }
+
+func quickstartOn(t *testing.T, transports string, args ...string) (string, error) {
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
 	cmd := exec.CommandContext(t.Context(), self, append(args, "-duration", "50ms")...)
-	cmd.Env = append(os.Environ(), beMain+"=1", "SLUICE_TRANSPORTS=")
+	cmd.Env = append(os.Environ(), beMain+"=1", "SLUICE_TRANSPORTS="+transports)
 	out, err := cmd.CombinedOutput()
 	return string(out), err
 }
@@ -60,6 +62,15 @@ func TestQuickstart(t *testing.T) {
 		if !regexp.MustCompile(want).MatchString(out) {
 			t.Errorf("nothing matches %q in:\n%s", want, out)
 		}
+	}
+}
+
+func TestWithSluiceTurnedOff(t *testing.T) {
+	if os.Getenv("RDMA_ADDR") != "" {
+		t.Skip("it uses no device")
+	}
+	if out, err := quickstartOn(t, "off"); err != nil || !strings.Contains(out, "Sluice (tcp)") {
+		t.Fatalf("error %v, output:\n%s", err, out)
 	}
 }
 

@@ -23,7 +23,8 @@ func startServer() (*serverProcess, error) {
 	}
 	s := &serverProcess{cmd: exec.Command(self, "-server", "-network", *network, "-host", *host)}
 	s.cmd.Stderr = os.Stderr
-	if s.stdin, err = s.cmd.StdinPipe(); err != nil {
+	s.stdin, err = s.cmd.StdinPipe()
+	if err != nil {
 		return nil, err
 	}
 	stdout, err := s.cmd.StdoutPipe()

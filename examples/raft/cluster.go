@@ -55,7 +55,8 @@ func (c *cluster) start() (*node, error) {
 	config.TrailingLogs = writesPerStep / 4
 	// A real node keeps its log and its snapshots on disk.
 	logs := raft.NewInmemStore()
-	if n.raft, err = raft.NewRaft(config, n.store, logs, logs, raft.NewInmemSnapshotStore(), transport); err != nil {
+	n.raft, err = raft.NewRaft(config, n.store, logs, logs, raft.NewInmemSnapshotStore(), transport)
+	if err != nil {
 		return nil, errors.Join(err, transport.Close())
 	}
 	c.nodes = append(c.nodes, n)

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+	"net"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -8,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/hashicorp/raft"
 )
 
 func TestCluster(t *testing.T) {
@@ -40,5 +44,22 @@ $`)
 	if leaders := want.FindStringSubmatch(out.String()); err != nil || leaders == nil || leaders[1] == leaders[2] {
 		logged, _ := os.ReadFile(raftLog.Name())
 		t.Fatalf("error %v, output:\n%s\nwant two different leaders in:\n%s\nraft's log:\n%s", err, &out, want, logged)
+	}
+}
+
+func TestResetWithSluiceTurnedOff(t *testing.T) {
+	t.Setenv("SLUICE_TRANSPORTS", "off")
+	s, err := listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer s.Close()
+	c, err := s.Dial(raft.ServerAddress(s.Addr().String()), time.Minute)
+	if err != nil {
+		t.Fatal(err)
+	}
+	s.reset()
+	if _, err := c.Write([]byte{1}); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("a write after the reset: %v", err)
 	}
 }

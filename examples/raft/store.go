@@ -7,17 +7,19 @@ import (
 	"io"
 	"maps"
 	"sync"
-	"sync/atomic"
 
 	"github.com/hashicorp/raft"
+	"go.uber.org/atomic"
 )
 
 // A store is the replicated state machine: a map whose values never change in place.
 type store struct {
+	// restored is the number of values in the last snapshot that was installed. It
+	// comes first for alignment.
+	restored atomic.Int64
+
 	mu     sync.Mutex
 	values map[string][]byte
-	// restored is the number of values in the last snapshot that was installed.
-	restored atomic.Int64
 }
 
 // command encodes the setting of a key, which must hold no "=".

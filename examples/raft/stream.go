@@ -21,7 +21,7 @@ type streamLayer struct {
 	cancel context.CancelFunc
 
 	mu    sync.Mutex
-	conns []*conn.Conn
+	conns []net.Conn
 }
 
 func listen(network, address string) (*streamLayer, error) {
@@ -48,10 +48,10 @@ func (s *streamLayer) track(c net.Conn, err error) (net.Conn, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.alive.Err() != nil {
-		abort(c.(*conn.Conn))
+		abort(c)
 		return nil, net.ErrClosed
 	}
-	s.conns = append(s.conns, c.(*conn.Conn))
+	s.conns = append(s.conns, c)
 	return c, nil
 }
 
@@ -66,7 +66,8 @@ func (s *streamLayer) reset() {
 	s.conns = nil
 }
 
-func abort(c *conn.Conn) {
-	_ = c.SetLinger(0) // it fails only if raft has closed c already
+// abort takes a *conn.Conn, or the *net.TCPConn that SLUICE_TRANSPORTS=off gives.
+func abort(c net.Conn) {
+	_ = c.(interface{ SetLinger(int) error }).SetLinger(0) // it fails only if raft has closed c already
 	c.Close()
 }

@@ -1,10 +1,9 @@
 // Package backend names the providers and the pool that a dial or a listener
-// uses. Tests replace them through the context, which needs no public name.
+// uses, and lets tests replace them without a public name.
 package backend
 
 import (
 	"cmp"
-	"context"
 
 	"github.com/sluice-rdma/sluice/internal/ibv"
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -12,45 +11,62 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// An Override replaces the defaults with those of its fields that are not nil.
-type Override struct {
+// A Set is a provider for each transport, and a pool. A nil field means the default.
+type Set struct {
 	RDMA, SHM verbs.Provider
 	Pool      *pool.Pool
+	// Loopback says that RDMA is a stand-in, which can be used on loopback addresses.
+	Loopback bool
 }
 
-type key struct{}
-
-// ForAll holds where a context carries no Override. Only a test's init sets it.
-var ForAll Override
-
-// With returns a context that carries o.
-func With(ctx context.Context, o Override) context.Context { return context.WithValue(ctx, key{}, o) }
-
-func from(ctx context.Context) Override {
-	o, _ := ctx.Value(key{}).(Override)
-	return Override{cmp.Or(o.RDMA, ForAll.RDMA), cmp.Or(o.SHM, ForAll.SHM), o.Pool}
+// Or returns s with its nil fields taken from other.
+func (s Set) Or(other Set) Set {
+	return Set{RDMA: cmp.Or(s.RDMA, other.RDMA), SHM: cmp.Or(s.SHM, other.SHM), Pool: cmp.Or(s.Pool, other.Pool), Loopback: s.Loopback}
 }
 
-// RDMA returns the provider of the rdma transport.
-func RDMA(ctx context.Context) (verbs.Provider, error) {
-	if p := from(ctx).RDMA; p != nil {
-		return p, nil
+// OpenRDMA returns the provider of the rdma transport.
+func (s Set) OpenRDMA(options verbs.Options) (verbs.Provider, error) {
+	if s.RDMA != nil {
+		return s.RDMA, nil
 	}
-	return ibv.Open()
+	return ibv.Open(options)
 }
 
-// SHM returns the provider of the shm transport.
-func SHM(ctx context.Context) (verbs.Provider, error) {
-	if p := from(ctx).SHM; p != nil {
-		return p, nil
+// OpenSHM returns the provider of the shm transport.
+func (s Set) OpenSHM() (verbs.Provider, error) {
+	if s.SHM != nil {
+		return s.SHM, nil
 	}
 	return shm.Open()
 }
 
-// Pool returns the pool that connections take their buffers from.
-func Pool(ctx context.Context) *pool.Pool {
-	if p := from(ctx).Pool; p != nil {
-		return p
+// OpenSHMForTies is OpenSHM for connections that will be tied, which may have another user as their peer.
+func (s Set) OpenSHMForTies() (verbs.Provider, error) {
+	if s.SHM != nil {
+		return s.SHM, nil
+	}
+	return shm.OpenForTies()
+}
+
+// MemoryPool returns the pool that connections take their buffers from.
+func (s Set) MemoryPool() *pool.Pool {
+	if s.Pool != nil {
+		return s.Pool
 	}
 	return pool.Default()
 }
+
+// A Carrier lets a public Config hold a Set without a public field or method:
+// the Config embeds it under an unexported alias. Copying the Config copies the Set.
+type Carrier struct{ set Set }
+
+func (c *Carrier) backendSet() *Set { return &c.set }
+
+// A Config is a pointer to a struct that embeds a Carrier.
+type Config interface{ backendSet() *Set }
+
+// Inject makes cfg use set.
+func Inject(cfg Config, set Set) { *cfg.backendSet() = set }
+
+// Of returns the set that cfg uses.
+func Of(cfg Config) Set { return *cfg.backendSet() }

@@ -7,22 +7,24 @@ import (
 	"time"
 )
 
-// A Ticker is called by a Clock. It must not block for long.
-type Ticker interface{ Tick() }
-
-// A Clock has one period. It runs only while a call is due.
+// A Clock has one period. It runs only while a Timer is started on it.
 type Clock struct {
 	period time.Duration
 
-	// mu guards the fields below.
+	// mu guards the fields below, and the position of every Timer in due.
 	mu         sync.Mutex
-	due, spare []Ticker
+	due, spare []*Timer
 	timer      *time.Timer
 }
 
+// clocks holds the clocks that are in use, by period.
 var clocks sync.Map
 
-// Every returns the clock with the given period.
+// New returns a clock that only the caller has. Unlike a shared one, it can live in a
+// bubble of package testing/synctest.
+func New(period time.Duration) *Clock { return &Clock{period: period} }
+
+// Every returns a clock with the given period, which others may share.
 func Every(period time.Duration) *Clock {
 	c, ok := clocks.Load(period)
 	if !ok {
@@ -31,18 +33,57 @@ func Every(period time.Duration) *Clock {
 	return c.(*Clock)
 }
 
-// Next calls t once, within one period. If t asks again from Tick, the next call
-// comes a whole period later.
-func (c *Clock) Next(t Ticker) {
+// A Timer is one user's place on a clock. The user serialises its methods.
+type Timer struct {
+	// Func runs on a goroutine that all of the clock's timers share, so it must not
+	// block. A call may still begin just after Stop.
+	Func func()
+
+	clock *Clock
+	// position is one more than the index in the clock's due, or zero.
+	position int
+}
+
+// Start has Func called once, within one period of c. If Func starts the timer
+// again, the next call comes a whole period later.
+func (t *Timer) Start(c *Clock) {
+	if t.clock != c {
+		t.Stop()
+		t.clock = c
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.due = append(c.due, t); len(c.due) > 1 {
+	if t.position != 0 {
 		return
 	}
-	if c.timer == nil {
+	c.due = append(c.due, t)
+	t.position = len(c.due)
+	switch {
+	case len(c.due) > 1:
+	case c.timer == nil:
 		c.timer = time.AfterFunc(c.period, c.fire)
-	} else {
+	default:
 		c.timer.Reset(c.period)
+	}
+}
+
+// Stop cancels the call, so that the clock no longer keeps the timer's user in memory.
+func (t *Timer) Stop() {
+	c := t.clock
+	if c == nil {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if t.position != 0 {
+		last := len(c.due) - 1
+		moved := c.due[last]
+		c.due[t.position-1], moved.position = moved, t.position
+		c.due[last], c.due, t.position = nil, c.due[:last], 0
+	}
+	if len(c.due) == 0 && c.timer != nil {
+		c.timer.Stop()
+		clocks.CompareAndDelete(c.period, c) // it still works for those who hold it
 	}
 }
 
@@ -50,9 +91,13 @@ func (c *Clock) fire() {
 	c.mu.Lock()
 	due := c.due
 	c.due, c.spare = c.spare, nil
-	c.mu.Unlock()
 	for _, t := range due {
-		t.Tick()
+		t.position = 0
+	}
+	c.mu.Unlock()
+
+	for _, t := range due {
+		t.Func()
 	}
 	clear(due)
 	c.mu.Lock()

@@ -1,11 +1,13 @@
 package faulty
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"syscall"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -37,6 +39,9 @@ func (e *Endpoint) Inject(ev verbs.Event) {
 		(*h).Event(ev)
 	}
 }
+
+// Destroyed reports whether Destroy has been called.
+func (e *Endpoint) Destroyed() bool { return e.destroyed.Load() }
 
 // Device implements verbs.Endpoint.
 func (e *Endpoint) Device() verbs.Device { return device{e.Endpoint.Device(), e.provider} }
@@ -74,6 +79,9 @@ func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	}
 	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted), limits: e.Device().Limits(), jitter: newJitter(profile.JitterSeed)}
 	e.handler.Store(&h)
+	if shared, ok := inner.(verbs.SharedMemory); ok && !profile.CopiesViews {
+		return &sharedQP{qp: q, inner: shared}, q.caps, nil
+	}
 	return q, q.caps, nil
 }
 
@@ -111,7 +119,7 @@ func (e *Endpoint) Disconnect() {
 // Destroy implements verbs.Endpoint.
 func (e *Endpoint) Destroy() error {
 	e.destroyed.Store(true)
-	err := e.Endpoint.Destroy()
+	err := cmp.Or(e.Endpoint.Destroy(), e.provider.fails("Destroy"))
 	if h := e.handler.Swap(nil); h != nil && e.provider.profile.StaleAfterDestroy {
 		go func() {
 			(*h).Completions()

@@ -8,11 +8,18 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// Steps names the calls that FailStep can make fail.
+// Steps names the calls of setting up a connection that FailStep can make fail. It also
+// takes "NewWindow", "CloseWindow" and "Destroy".
 var Steps = []string{"Resolve", "Register", "CreateCQ", "CreateQP", "Post", "Connect", "Accept", "Arm"}
 
 // FailStep makes every call of that name fail with ENOMEM, until it is called with another.
 func (p *Provider) FailStep(name string) { p.failing.Store(&name) }
+
+// HangStep blocks every call of that name until Release.
+func (p *Provider) HangStep(name string) { p.hanging.Store(&name) }
+
+// Hung returns how many calls HangStep has blocked.
+func (p *Provider) Hung() int { return int(p.hung.Load()) }
 
 // ErrRemoved is the cause that Remove gives.
 var ErrRemoved = fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
@@ -20,6 +27,16 @@ var ErrRemoved = fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
 func (p *Provider) step(name string) error {
 	if p.removed.Load() {
 		return ErrRemoved
+	}
+	return p.fails(name)
+}
+
+// fails is step for a call that also works on a removed device.
+func (p *Provider) fails(name string) error {
+	p.pay(name)
+	if hanging := p.hanging.Load(); hanging != nil && *hanging == name {
+		p.hung.Inc()
+		p.hangIf(true)
 	}
 	if failing := p.failing.Load(); failing != nil && *failing == name {
 		return fmt.Errorf("%s: %w", name, syscall.ENOMEM)

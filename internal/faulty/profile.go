@@ -3,7 +3,11 @@
 // import it.
 package faulty
 
-import "github.com/sluice-rdma/sluice/internal/verbs"
+import (
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
 
 // A Profile says how a device differs from the one that is wrapped. The zero
 // value changes nothing, and a limit of zero is no limit.
@@ -11,6 +15,8 @@ type Profile struct {
 	// InlineLimit is the inline size above which CreateQP gives EINVAL, or
 	// NoInline. As on hardware, Limits does not show it.
 	InlineLimit int
+	// IgnoresInline grants inline room, and then treats an inline send as any other.
+	IgnoresInline bool
 	// QueueDepthLimit is the depth above which CreateQP gives EINVAL. Limits does
 	// not show it.
 	QueueDepthLimit int
@@ -21,13 +27,17 @@ type Profile struct {
 	// ReadDepthLimit is the depth above which Connect and Accept give EINVAL.
 	// Limits shows it.
 	ReadDepthLimit int
-	// CopiesViews puts each message in the posted buffer, as a DMA engine does.
+	// CopiesViews puts each message in the posted buffer, as a DMA engine does. The
+	// QP is then no verbs.SharedMemory.
 	CopiesViews bool
 	// JitterSeed, if not zero, seeds timing that the verbs allow and that quiet
 	// machines rarely show: short polls, send completions held behind receives, a
 	// pause between the last poll and arming, READs that land late, and data that
 	// comes before Established.
 	JitterSeed uint64
+
+	// Costs is how long each slow verb takes, by the name that FailStep knows it by.
+	Costs map[string]time.Duration
 
 	// PostAfterError is the fate of work that is posted to a QP in the error state.
 	PostAfterError Fate

@@ -6,8 +6,9 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -19,7 +20,10 @@ type Provider struct {
 	released chan struct{}
 	release  sync.Once
 	failing  atomic.Pointer[string]
+	hanging  atomic.Pointer[string]
+	hung     atomic.Int32
 	removed  atomic.Bool
+	slow     slowVerbs
 
 	// mu guards the fields below.
 	mu         sync.Mutex

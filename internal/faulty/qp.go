@@ -61,6 +61,9 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		q.lastNumber++
 		q.sends = append(q.sends, slot{q.lastNumber, wr.ID, wr.Signal})
 		wr.ID = q.lastNumber
+		if wr.Op == verbs.OpSendInline && q.endpoint.provider.profile.IgnoresInline {
+			wr.Op = verbs.OpSend
+		}
 		switch {
 		case q.failed || q.endpoint.silent.Load() || q.endpoint.broken.Load() != 0:
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.Flushed})
@@ -97,7 +100,7 @@ func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	for _, wr := range sends {
 		if size := len(wr.Buf) + len(wr.Tail); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
 			return fmt.Errorf("%d bytes inline, where %d were granted: %w", size, q.caps.InlineSize, syscall.EINVAL)
-		} else if size == 0 {
+		} else if size == 0 && wr.Op != verbs.OpInvalidate {
 			return fmt.Errorf("an empty message, which some devices drop: %w", syscall.EINVAL)
 		}
 	}
@@ -125,7 +128,8 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	}
 	kept := out[:0]
 	for _, c := range out[:n] {
-		if c = q.spoil(c); c.Status == verbs.Flushed && e.provider.profile.NoFlush {
+		c = q.spoil(c)
+		if c.Status == verbs.Flushed && e.provider.profile.NoFlush {
 			continue
 		}
 		if c.ID == recvNumber {
@@ -142,7 +146,17 @@ func (q *qp) NewWindow() (*verbs.Window, error) {
 	if q.limits.Windows == verbs.NoWindows {
 		return nil, fmt.Errorf("allocating a window: %w", syscall.EOPNOTSUPP)
 	}
+	if err := q.endpoint.provider.step("NewWindow"); err != nil {
+		return nil, err
+	}
 	return q.QP.NewWindow()
+}
+
+func (q *qp) CloseWindow(w *verbs.Window) error {
+	if err := q.endpoint.provider.fails("CloseWindow"); err != nil {
+		return err
+	}
+	return q.QP.CloseWindow(w)
 }
 
 func (q *qp) Arm() error {
@@ -176,3 +190,30 @@ func (q *qp) endSend(number uint64) (id uint64, held bool) {
 	})
 	return id, held
 }
+
+// A sharedQP is a qp that is still shared memory.
+type sharedQP struct {
+	*qp
+	inner verbs.SharedMemory
+	beats uint32
+}
+
+func (q *sharedQP) Heartbeat() uint32 {
+	if !q.endpoint.silent.Load() {
+		q.beats = q.inner.Heartbeat()
+	}
+	return q.beats
+}
+
+func (q *sharedQP) AbandonReads(dst []byte) {
+	for q.jitter != nil && q.jitter.late.Len() > 0 {
+		_ = q.inner.Post(nil, []verbs.SendWR{q.jitter.late.Pop().wr}) // a failed QP fills nothing either
+	}
+	q.inner.AbandonReads(dst)
+}
+
+func (q *sharedQP) CopyWindow(w *verbs.Window) { q.inner.CopyWindow(w) }
+func (q *sharedQP) Holds(size int) bool        { return q.inner.Holds(size) }
+func (q *sharedQP) Wills() (own, peer []byte)  { return q.inner.Wills() }
+func (q *sharedQP) NeedsTrim() bool            { return q.inner.NeedsTrim() }
+func (q *sharedQP) Trim(busy bool)             { q.inner.Trim(busy) }

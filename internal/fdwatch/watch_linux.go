@@ -4,6 +4,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,8 +16,9 @@ type Func func(hangup bool)
 
 // A Watch is one watched descriptor.
 type Watch struct {
-	fd int
-	id int32
+	// epollFD stays open for as long as the watch lasts.
+	fd, epollFD int
+	id          int32
 }
 
 var (
@@ -29,6 +31,8 @@ var (
 	lastID int32
 )
 
+const onHangup = unix.EPOLLRDHUP | unix.EPOLLET
+
 // Start watches fd, which stays the caller's.
 func Start(fd int, f Func) (Watch, error) {
 	mu.Lock()
@@ -38,16 +42,25 @@ func Start(fd int, f Func) (Watch, error) {
 			return Watch{}, err
 		}
 	}
-	for lastID++; lastID == 0 || funcs[lastID] != nil; {
+	lastID++
+	for lastID == 0 || funcs[lastID] != nil {
 		lastID++
 	}
-	ev := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLRDHUP | unix.EPOLLET, Fd: lastID}
+	ev := unix.EpollEvent{Events: onHangup | unix.EPOLLIN, Fd: lastID}
 	if err := unix.EpollCtl(epollFD, unix.EPOLL_CTL_ADD, fd, &ev); err != nil {
 		closeIfUnused()
 		return Watch{}, os.NewSyscallError("epoll_ctl", err)
 	}
 	funcs[lastID] = f
-	return Watch{fd, lastID}, nil
+	return Watch{fd, epollFD, lastID}, nil
+}
+
+// modify changes the events that call the Func. It does nothing to a stopped Watch.
+func (w *Watch) modify(events uint32) error {
+	if w.id == 0 {
+		return nil
+	}
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(w.epollFD, unix.EPOLL_CTL_MOD, w.fd, &unix.EpollEvent{Events: events, Fd: w.id}))
 }
 
 // Stop ends the watch, and must come before the descriptor is closed. It does
@@ -75,11 +88,12 @@ func open() error {
 		return os.NewSyscallError("fcntl", err)
 	}
 	file := os.NewFile(uintptr(fd), "epoll")
-	raw, err := file.SyscallConn()
-	if err != nil {
+	// This fails if Go's poller had no room for the descriptor, and no watch would ever fire.
+	if err := file.SetReadDeadline(time.Time{}); err != nil {
 		_ = file.Close()
 		return err
 	}
+	raw, _ := file.SyscallConn() // which fails only for a nil file
 	epoll, epollFD = file, fd
 	go serve(raw)
 	return nil

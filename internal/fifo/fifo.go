@@ -40,10 +40,15 @@ func (q *Queue[T]) At(i int) *T { return &q.items[(q.head+i)&(len(q.items)-1)] }
 
 // Pop removes the front item, which must exist.
 func (q *Queue[T]) Pop() T {
-	var zero T
 	v := q.items[q.head]
+	q.Drop()
+	return v
+}
+
+// Drop is Pop without the copy.
+func (q *Queue[T]) Drop() {
+	var zero T
 	q.items[q.head] = zero
 	q.head = (q.head + 1) & (len(q.items) - 1)
 	q.n--
-	return v
 }

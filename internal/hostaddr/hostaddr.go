@@ -17,6 +17,7 @@ var (
 	// mu guards the variables below.
 	mu      sync.Mutex
 	cached  []netip.Addr
+	subnets []netip.Prefix
 	fetched time.Time
 )
 
@@ -32,18 +33,48 @@ func All() []netip.Addr {
 	if err != nil { // a sandbox may forbid it; loopback still counts as local
 		return cached
 	}
-	cached, fetched = nil, time.Now()
+	cached, subnets, fetched = convert(addrs), nil, time.Now()
 	for _, a := range addrs {
-		if n, ok := a.(*net.IPNet); ok {
-			if addr, ok := netip.AddrFromSlice(n.IP); ok {
-				cached = append(cached, addr.Unmap())
-			}
+		if subnet, err := netip.ParsePrefix(a.String()); err == nil {
+			subnets = append(subnets, subnet)
 		}
 	}
 	return cached
 }
 
-// IsLocal reports whether a connection to addr stays on this host.
+// OnLink reports whether addr is in the subnet of one of the host's interfaces.
+func OnLink(addr netip.Addr) bool {
+	All()
+	mu.Lock()
+	defer mu.Unlock()
+	return slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(addr.WithZone("")) })
+}
+
+// Forget makes the next call ask the kernel.
+func Forget() {
+	mu.Lock()
+	defer mu.Unlock()
+	fetched = time.Time{}
+}
+
+func convert(addrs []net.Addr) (ips []netip.Addr) {
+	for _, a := range addrs {
+		if n, ok := a.(*net.IPNet); ok {
+			if ip, ok := netip.AddrFromSlice(n.IP); ok {
+				ips = append(ips, ip.Unmap())
+			}
+		}
+	}
+	return ips
+}
+
+// IsLocal reports whether a connection to addr stays on this host. The host's link-local
+// address on one link can be another host's on the next.
 func IsLocal(addr netip.Addr) bool {
-	return addr.IsLoopback() || addr.IsUnspecified() || slices.Contains(All(), addr.WithZone(""))
+	listed := addr.IsLoopback() || addr.IsUnspecified() || slices.Contains(All(), addr.WithZone(""))
+	if !listed || !Scoped(addr) {
+		return listed
+	}
+	ifi := Zone(addr)
+	return ifi != nil && has(ifi, addr)
 }

@@ -2,8 +2,9 @@
 // builds without their headers. TestABI holds every line against the real ones:
 //
 //   struct sl_X is struct X. One marked "prefix" may be shorter, and is never
-//   allocated here. A field has the name of the real one, or gives its path in
-//   a comment. Fields that start with "pad" are not used. SL_X equals X.
+//   allocated here. One marked "grows" may be longer. A field has the name of the
+//   real one, or gives its path in a comment. Fields that start with "pad" are
+//   not used. SL_X equals X.
 #ifndef SLUICE_ABI_H
 #define SLUICE_ABI_H
 
@@ -12,6 +13,7 @@
 #include <sys/socket.h>
 
 enum {
+	SL_IBV_TRANSPORT_IB = 0,
 	SL_IBV_TRANSPORT_IWARP = 1,
 	SL_IBV_LINK_LAYER_ETHERNET = 2,
 	SL_IBV_MTU_256 = 1,
@@ -23,6 +25,7 @@ enum {
 	SL_IBV_ACCESS_REMOTE_WRITE = 2,
 	SL_IBV_ACCESS_REMOTE_READ = 4,
 	SL_IBV_ACCESS_MW_BIND = 16,
+	SL_IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
 
 	SL_IBV_QPT_RC = 2,
 	SL_IBV_QPS_ERR = 6,
@@ -30,6 +33,7 @@ enum {
 
 	SL_IBV_WR_SEND = 2,
 	SL_IBV_WR_RDMA_READ = 4,
+	SL_IBV_WR_LOCAL_INV = 7,
 	SL_IBV_WR_BIND_MW = 8,
 	SL_IBV_SEND_SIGNALED = 2,
 	SL_IBV_SEND_INLINE = 8,
@@ -42,8 +46,11 @@ enum {
 	SL_IBV_EVENT_DEVICE_FATAL = 8,
 
 	SL_RDMA_PS_TCP = 0x106,
+	SL_RDMA_PS_UDP = 0x111,
 	SL_RDMA_OPTION_ID = 0,
+	SL_RDMA_OPTION_ID_TOS = 0,
 	SL_RDMA_OPTION_ID_AFONLY = 2,
+	SL_RDMA_OPTION_ID_ACK_TIMEOUT = 3,
 
 	SL_RDMA_CM_EVENT_ADDR_RESOLVED = 0,
 	SL_RDMA_CM_EVENT_ADDR_ERROR = 1,
@@ -56,6 +63,7 @@ enum {
 	SL_RDMA_CM_EVENT_ESTABLISHED = 9,
 	SL_RDMA_CM_EVENT_DISCONNECTED = 10,
 	SL_RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+	SL_RDMA_CM_EVENT_ADDR_CHANGE = 14,
 };
 
 struct sl_ibv_device { // prefix
@@ -63,6 +71,9 @@ struct sl_ibv_device { // prefix
 	int pad1;
 	int transport_type;
 	char name[64];
+	char pad2[64];
+	char dev_path[256];
+	char ibdev_path[256];
 };
 
 struct sl_ibv_pd;
@@ -86,13 +97,15 @@ struct sl_ibv_context { // prefix
 	int (*post_send)(struct sl_ibv_qp *, struct sl_ibv_send_wr *, struct sl_ibv_send_wr **); // ops.post_send
 	int (*post_recv)(struct sl_ibv_qp *, struct sl_ibv_recv_wr *, struct sl_ibv_recv_wr **); // ops.post_recv
 	void *pad4[5];
-	int pad5;
+	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
 };
 
 struct sl_ibv_device_attr {
 	char fw_ver[64];
-	uint64_t pad0[4];
+	uint64_t node_guid;
+	uint64_t pad0[3];
 	uint32_t vendor_id;
 	uint32_t pad1[3];
 	int max_qp_wr;
@@ -108,13 +121,13 @@ struct sl_ibv_device_attr {
 	uint8_t phys_port_cnt;
 };
 
-struct sl_ibv_port_attr {
+struct sl_ibv_port_attr { // grows
 	int state;
 	int pad0;
 	int active_mtu;
 	uint8_t pad1[34];
 	uint8_t link_layer;
-	uint8_t pad2[5];
+	uint8_t pad2[81];
 };
 
 struct sl_ibv_async_event {
@@ -196,7 +209,7 @@ struct sl_ibv_send_wr {
 	int num_sge;
 	int opcode;
 	unsigned send_flags;
-	uint32_t pad0;
+	uint32_t invalidate_rkey;
 	uint64_t remote_addr; // wr.rdma.remote_addr
 	uint32_t rkey; // wr.rdma.rkey
 	uint32_t pad1[6];

@@ -40,7 +40,7 @@ func TestABI(t *testing.T) {
 
 	var (
 		constant  = regexp.MustCompile(`^\tSL_(\w+) =`)
-		structure = regexp.MustCompile(`^struct sl_(\w+) \{( // prefix)?`)
+		structure = regexp.MustCompile(`^struct sl_(\w+) \{(?: // (prefix|grows))?`)
 		field     = regexp.MustCompile(`^\t[^(;]*?(?:\(\*(\w+)\)\(.*\)|(\w+)(?:\[\d+\])?);(?: // (\S+))?$`)
 	)
 	source := realHeaders + "#include \"abi.h\"\n"
@@ -54,8 +54,11 @@ func TestABI(t *testing.T) {
 			assert("(long)SL_%[1]s == (long)%[1]s", m[1])
 		} else if m := structure.FindStringSubmatch(line); m != nil {
 			name = m[1]
-			if m[2] == "" {
+			switch m[2] {
+			case "":
 				assert("sizeof(struct sl_%[1]s) == sizeof(struct %[1]s)", name)
+			case "grows":
+				assert("sizeof(struct sl_%[1]s) >= sizeof(struct %[1]s)", name)
 			}
 		} else if m := field.FindStringSubmatch(line); m != nil {
 			ours, theirs := m[1]+m[2], m[3]
@@ -110,7 +113,7 @@ int main(void) {
 	for (style = 0; style < 3; style++) printf("%d %d %d ", sl_post((uintptr_t)&qp, 0, (uintptr_t)&send), sl_post((uintptr_t)&qp, (uintptr_t)&recv, 0), sl_arm(&cq));
 }`
 	program := filepath.Join(t.TempDir(), "styles")
-	build := exec.Command("cc", "-I.", "-o", program, "-xc", "-", "-ldl")
+	build := exec.Command("cc", "-I.", "-o", program, "-xc", "-", "-ldl", "-lpthread")
 	build.Stdin = strings.NewReader(source)
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)

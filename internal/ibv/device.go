@@ -9,28 +9,46 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"syscall"
 	"unsafe"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // A device is a context that librdmacm opened, with the one protection domain
-// that all of Sluice's connections on it share. Both last as long as the process.
+// that all of Sluice's connections on it share. Both last from the first use until
+// the kernel removes the device; see removal.go.
 type device struct {
 	ctx *C.struct_sl_ibv_context
+	// turn picks the completion vector of the next CQ.
+	turn atomic.Uint32
 
-	// opening guards name, limits and pd until pd is set.
+	// opening guards the fields up to pd, until pd is set.
 	opening sync.Mutex
 	name    string
 	limits  verbs.Limits
-	pd      *C.struct_sl_ibv_pd
+	relaxed bool
+	// anchor keeps librdmacm from freeing ctx, and so its address from being reused.
+	anchor   cmID
+	presence presence
+	pd       *C.struct_sl_ibv_pd
 
-	// mu guards the fields below.
-	mu sync.Mutex
+	// registering is held for reading while a region is made or freed, and for
+	// writing while the device is closed.
+	registering sync.RWMutex
+
+	// mu guards the fields below. It is never held across a call that waits.
+	mu        sync.Mutex
+	removed   bool
+	endpoints int
+	regions   map[*C.struct_sl_ibv_mr]struct{}
 	// owners finds the endpoint that an asynchronous event is about, by the
 	// address of its CQ or QP. The events are watched while it is not empty.
 	owners map[uintptr]*endpoint
@@ -39,20 +57,34 @@ type device struct {
 
 var devices sync.Map // *C.struct_sl_ibv_context to *device
 
-// deviceOf returns the device that id is bound to.
-func deviceOf(id *C.struct_sl_rdma_cm_id) (*device, error) {
+var errRemoved = fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
+
+// check says why the device that id has been bound to, by addr, is not to be used.
+func (p provider) check(id *C.struct_sl_rdma_cm_id, addr netip.Addr) error {
+	if id.verbs == nil {
+		return fmt.Errorf("the RDMA device of %s: %w", addr, errNoGUID)
+	}
+	return p.allow(deviceName(id.verbs.device))
+}
+
+// deviceOf returns the device that id has been bound to, by addr.
+func (p provider) deviceOf(id *C.struct_sl_rdma_cm_id, addr netip.Addr) (*device, error) {
+	if err := p.check(id, addr); err != nil {
+		return nil, err
+	}
 	v, ok := devices.Load(id.verbs)
 	if !ok {
-		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, owners: map[uintptr]*endpoint{}})
+		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, regions: map[*C.struct_sl_ibv_mr]struct{}{}, owners: map[uintptr]*endpoint{}})
 	}
 	d := v.(*device)
-	if err := d.open(); err != nil {
+	if err := d.open(addr); err != nil {
 		return nil, fmt.Errorf("device %s: %w", deviceName(id.verbs.device), err)
 	}
 	return d, nil
 }
 
-func (d *device) open() error {
+// open leaves nothing behind if it fails, and may be called again.
+func (d *device) open(addr netip.Addr) error {
 	d.opening.Lock()
 	defer d.opening.Unlock()
 	if d.pd != nil {
@@ -65,15 +97,42 @@ func (d *device) open() error {
 	if err := syscall.SetNonblock(int(d.ctx.async_fd), true); err != nil {
 		return callError("fcntl", err)
 	}
-	if err := keepOpen(); err != nil {
-		return err
-	}
 	pd, err := C.sl_ibv_alloc_pd(d.ctx)
 	if pd == nil {
 		return callError("ibv_alloc_pd", err)
 	}
-	d.name, d.limits, d.pd = deviceName(d.ctx.device), limitsOf(d.ctx, &attr), pd
+	if err := d.hold(addr); err != nil {
+		C.sl_ibv_dealloc_pd(pd)
+		return err
+	}
+	d.relaxed, _ = relaxedOrdering() // Open has checked it
+	// Processes start at different vectors, since many have only a few connections.
+	d.turn.Store(uint32(os.Getpid()))
+	d.name, d.limits, d.pd = deviceName(d.ctx.device), limitsOf(pd, &attr), pd
+	d.watchForRemoval()
 	return nil
+}
+
+// enter counts an endpoint in, so that the device is not closed under it.
+func (d *device) enter() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.removed {
+		return errRemoved
+	}
+	d.endpoints++
+	return nil
+}
+
+func (d *device) leave() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.endpoints--
+}
+
+// nextVector spreads the interrupts of CQs over the processors.
+func (d *device) nextVector() C.int {
+	return C.int(d.turn.Inc() % uint32(max(1, d.ctx.num_comp_vectors)))
 }
 
 func (d *device) Name() string         { return d.name }
@@ -93,15 +152,52 @@ func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error
 			flags |= flag
 		}
 	}
-	mr, err := C.sl_ibv_reg_mr(d.pd, C.uintptr_t(verbs.Address(mem)), C.size_t(len(mem)), flags)
+	d.registering.RLock()
+	defer d.registering.RUnlock()
+	d.mu.Lock()
+	removed := d.removed
+	d.mu.Unlock()
+	if removed {
+		return nil, errRemoved
+	}
+	mr, err := d.register(C.uintptr_t(verbs.Address(mem)), C.size_t(len(mem)), flags)
 	if mr == nil {
 		return nil, callError("ibv_reg_mr", err)
 	}
+	d.mu.Lock()
+	d.regions[mr] = struct{}{}
+	d.mu.Unlock()
 	return &verbs.Region{Mem: mem, Access: access, LKey: uint32(mr.lkey), RKey: uint32(mr.rkey), Handle: mr}, nil
 }
 
+func (d *device) register(address C.uintptr_t, size C.size_t, flags C.int) (mr *C.struct_sl_ibv_mr, errno error) {
+	if d.relaxed {
+		mr, errno = C.sl_reg_mr_relaxed(d.pd, address, size, flags)
+	} else {
+		mr, errno = C.sl_ibv_reg_mr(d.pd, address, size, flags)
+	}
+	return mr, errno
+}
+
 func (d *device) Deregister(r *verbs.Region) error {
-	return destroyError("ibv_dereg_mr", C.sl_ibv_dereg_mr(r.Handle.(*C.struct_sl_ibv_mr)))
+	mr := r.Handle.(*C.struct_sl_ibv_mr)
+	d.registering.RLock()
+	defer d.registering.RUnlock()
+	// The entry goes first, because the address may be reused as soon as it is free.
+	d.mu.Lock()
+	_, live := d.regions[mr]
+	delete(d.regions, mr)
+	d.mu.Unlock()
+	if !live {
+		return nil // it went with the device
+	}
+	err := destroyError("ibv_dereg_mr", C.sl_ibv_dereg_mr(mr))
+	if err != nil {
+		d.mu.Lock()
+		d.regions[mr] = struct{}{}
+		d.mu.Unlock()
+	}
+	return err
 }
 
 // adopt routes the asynchronous events of a CQ or QP to e.
@@ -109,7 +205,8 @@ func (d *device) adopt(object unsafe.Pointer, e *endpoint) (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if len(d.owners) == 0 {
-		if d.watch, err = fdwatch.Start(int(d.ctx.async_fd), d.readEvents); err != nil {
+		d.watch, err = fdwatch.Start(int(d.ctx.async_fd), d.readEvents)
+		if err != nil {
 			return err
 		}
 	}
@@ -129,42 +226,38 @@ func (d *device) disown(object unsafe.Pointer) {
 var fatalEvents = map[C.int]error{
 	C.SL_IBV_EVENT_CQ_ERR:        errors.New("the completion queue failed or overran; see the kernel log"),
 	C.SL_IBV_EVENT_QP_FATAL:      errors.New("the device failed the queue pair; see the kernel log"),
-	C.SL_IBV_EVENT_QP_REQ_ERR:    errors.New("the peer sent an invalid request"),
-	C.SL_IBV_EVENT_QP_ACCESS_ERR: errors.New("the peer tried to reach memory that was not exposed to it"),
+	C.SL_IBV_EVENT_QP_REQ_ERR:    verbs.PeerFault(errors.New("the peer sent an invalid request")),
+	C.SL_IBV_EVENT_QP_ACCESS_ERR: verbs.PeerFault(errors.New("the peer tried to reach memory that was not exposed to it")),
 	C.SL_IBV_EVENT_DEVICE_FATAL:  errors.New("the device had a fatal error; see the kernel log"),
 }
 
 func (d *device) readEvents(bool) {
-	var ev C.struct_sl_ibv_async_event
-	for C.sl_ibv_get_async_event(d.ctx, &ev) == 0 {
-		// The object cannot be destroyed, and its address reused, until the event
-		// is acknowledged. It may belong to another user of librdmacm.
-		var hit []*endpoint
-		d.mu.Lock()
-		if ev.event_type == C.SL_IBV_EVENT_DEVICE_FATAL {
-			hit = slices.Collect(maps.Values(d.owners))
-		} else if e := d.owners[uintptr(ev.element)]; e != nil {
-			hit = append(hit, e)
-		}
-		d.mu.Unlock()
-		C.sl_ibv_ack_async_event(&ev)
-
+	for kind, hit, ok := d.nextEvent(); ok; kind, hit, ok = d.nextEvent() {
 		for _, e := range hit {
-			if ev.event_type == C.SL_IBV_EVENT_COMM_EST {
-				e.dataBeforeEstablished()
-			} else if err := fatalEvents[ev.event_type]; err != nil {
+			if kind == C.SL_IBV_EVENT_COMM_EST {
+				e.dataArrived()
+			} else if err := fatalEvents[kind]; err != nil {
 				e.deliver(verbs.Event{Kind: verbs.Fatal, Err: err})
 			}
 		}
 	}
 }
 
-// keepOpen takes a reference to every context of librdmacm, and never gives it
-// back. Without one, the library may close a context with its last id, while
-// the pool still has regions there.
-func keepOpen() error {
-	if list, err := C.sl_rdma_get_devices(nil); list == nil {
-		return callError("rdma_get_devices", err)
+func (d *device) nextEvent() (kind C.int, hit []*endpoint, ok bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var ev C.struct_sl_ibv_async_event
+	// With no owner, the watch has been stopped and the context may be gone.
+	if len(d.owners) == 0 || C.sl_ibv_get_async_event(d.ctx, &ev) != 0 {
+		return 0, nil, false
 	}
-	return nil
+	// The object cannot be destroyed, and its address reused, until the event
+	// is acknowledged. It may belong to another user of librdmacm.
+	defer C.sl_ibv_ack_async_event(&ev)
+	if ev.event_type == C.SL_IBV_EVENT_DEVICE_FATAL {
+		hit = slices.Collect(maps.Values(d.owners))
+	} else if e := d.owners[uintptr(ev.element)]; e != nil {
+		hit = append(hit, e)
+	}
+	return ev.event_type, hit, true
 }

@@ -16,6 +16,8 @@ import (
 	"syscall"
 	"unsafe"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -26,9 +28,13 @@ type cmID struct {
 	id      *C.struct_sl_rdma_cm_id
 	channel *C.struct_sl_rdma_event_channel
 	watch   fdwatch.Watch
+	// bursts counts the bursts of input that have not been read to their end. A
+	// goroutine reads while it is above zero.
+	bursts atomic.Int32
 
 	// mu guards closed. It is held while an event is read, which touches the id
-	// and its QP and so must not overlap their destruction.
+	// and its QP and so must not overlap their destruction. Reading may wait for the
+	// driver, so the goroutine that connections share never takes mu.
 	mu     sync.Mutex
 	closed bool
 	// handling counts the events that have been read and are being acted on.
@@ -43,10 +49,13 @@ type cmEvent struct {
 }
 
 func (c *cmID) openChannel() error {
+	if err := checkIdentity(); err != nil {
+		return err
+	}
 	channel, err := C.sl_rdma_create_event_channel()
 	if channel == nil {
-		return fmt.Errorf("%w; check that the rdma_ucm module is loaded and that /dev/infiniband/rdma_cm is open to this user",
-			callError("rdma_create_event_channel", err))
+		return orShortage(fmt.Errorf("%w; check that the rdma_ucm module is loaded and that /dev/infiniband/rdma_cm is open to this user",
+			callError("rdma_create_event_channel", err)))
 	}
 	c.channel = channel
 	if err := syscall.SetNonblock(int(channel.fd), true); err != nil {
@@ -56,27 +65,61 @@ func (c *cmID) openChannel() error {
 }
 
 // create makes a new id. The caller closes c even if it fails.
-func (c *cmID) create() error {
+func (c *cmID) create(portSpace C.int) error {
 	if err := c.openChannel(); err != nil {
 		return err
 	}
 	var id *C.struct_sl_rdma_cm_id
-	if rc, err := C.sl_rdma_create_id(c.channel, &id, nil, C.SL_RDMA_PS_TCP); rc != 0 {
+	if rc, err := C.sl_rdma_create_id(c.channel, &id, nil, portSpace); rc != 0 {
 		return callError("rdma_create_id", err)
 	}
 	c.id = id
 	return nil
 }
 
-// follow passes each event to f from now on.
+// bind gives the id an address, and with it a device unless that is a wildcard.
+func (c *cmID) bind(addr netip.AddrPort) error {
+	sa, err := toSockaddr(addr)
+	if err != nil {
+		return err
+	}
+	rc, err := C.sl_rdma_bind_addr(c.id, sa)
+	switch {
+	case rc == 0:
+		return nil
+	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.EADDRNOTAVAIL):
+		return orShortage(fmt.Errorf("%w: no RDMA device has the address %s; \"rdma link\" lists the interfaces that have one",
+			syscall.EADDRNOTAVAIL, addr.Addr()))
+	}
+	return callError("rdma_bind_addr", err)
+}
+
+// attach makes a new id on the device of addr. Its port is one for datagrams, so it
+// is in no listener's way. The caller closes c even if it fails.
+func (c *cmID) attach(addr netip.Addr) error {
+	if err := c.create(C.SL_RDMA_PS_UDP); err != nil {
+		return err
+	}
+	return c.bind(netip.AddrPortFrom(addr, 0))
+}
+
+// follow passes each event to f from now on, in order, on a goroutine of this id's own.
 func (c *cmID) follow(f func(cmEvent)) (err error) {
 	c.watch, err = fdwatch.Start(int(c.channel.fd), func(bool) {
+		if c.bursts.Inc() == 1 {
+			go c.drain(f)
+		}
+	})
+	return err
+}
+
+func (c *cmID) drain(f func(cmEvent)) {
+	for n := c.bursts.Load(); n > 0; n = c.bursts.Sub(n) {
 		for ev, ok := c.next(); ok; ev, ok = c.next() {
 			f(ev)
 			c.handling.Done()
 		}
-	})
-	return err
+	}
 }
 
 func (c *cmID) next() (cmEvent, bool) {
@@ -133,16 +176,20 @@ func (c *cmID) close() {
 // cause explains a failure. A negative status is an errno, and a positive one
 // is a reason that InfiniBand defines.
 func (ev cmEvent) cause() error {
-	const noListener, byConsumer = 8, 28
+	const noListener, stale, byConsumer = 8, 10, 28
 	switch {
 	case ev.kind == C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL:
-		return fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
+		return errRemoved
+	case ev.kind == C.SL_RDMA_CM_EVENT_ADDR_CHANGE:
+		return fmt.Errorf("the address moved to another RDMA port, as at a bond's failover (%w)", syscall.EADDRNOTAVAIL)
 	case ev.kind == channelBroken:
 		return callError("rdma_get_cm_event", syscall.Errno(-ev.status))
 	case ev.status < 0:
 		return syscall.Errno(-ev.status)
 	case ev.status == noListener:
 		return errors.New("nothing listens on that RDMA port")
+	case ev.status == stale:
+		return verbs.ErrStale
 	case ev.status == byConsumer:
 		return errors.New("the peer rejected the request")
 	}

@@ -34,7 +34,7 @@ func (e *endpoint) closeWhenLinkIsUp() {
 		if e.linkDown() {
 			e.closeWhenLinkIsUp()
 		} else {
-			e.close()
+			e.release()
 		}
 	})
 }

@@ -6,11 +6,8 @@ package ibv
 import "C"
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"sync"
-	"syscall"
 	"unsafe"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -18,18 +15,22 @@ import (
 
 type listener struct {
 	cmID
-	addr netip.AddrPort
+	provider provider
+	addr     netip.AddrPort
 	// ipv4 is the other half of a listener on both families. One id would do for
 	// RoCE, but Soft-iWARP loses the IPv4 requests that come to an IPv6 id.
 	ipv4 *listener
 }
 
-func (provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
-	l := new(listener)
-	err := l.bind(addr)
+func (p provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
+	if err := p.allowAddress(addr.Addr()); err != nil {
+		return nil, err
+	}
+	l := &listener{provider: p}
+	err := l.open(addr)
 	if err == nil && addr.Addr() == netip.IPv6Unspecified() && !v6only {
-		l.ipv4 = new(listener)
-		err = l.ipv4.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), l.addr.Port()))
+		l.ipv4 = &listener{provider: p}
+		err = l.ipv4.open(netip.AddrPortFrom(netip.IPv4Unspecified(), l.addr.Port()))
 	}
 	if err != nil {
 		_ = l.Close()
@@ -38,12 +39,11 @@ func (provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
 	return l, nil
 }
 
-func (l *listener) bind(addr netip.AddrPort) error {
-	sa, err := toSockaddr(addr)
-	if err != nil {
+func (l *listener) open(addr netip.AddrPort) error {
+	if err := l.create(C.SL_RDMA_PS_TCP); err != nil {
 		return err
 	}
-	if err := l.create(); err != nil {
+	if err := l.provider.setTrafficClass(&l.cmID); err != nil {
 		return err
 	}
 	// Left alone, the option follows a setting of the host.
@@ -51,14 +51,15 @@ func (l *listener) bind(addr netip.AddrPort) error {
 	if rc, err := C.sl_rdma_set_option(l.id, C.SL_RDMA_OPTION_ID, C.SL_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&oneFamily), C.sizeof_int); rc != 0 {
 		return callError("rdma_set_option", err)
 	}
-	if rc, err := C.sl_rdma_bind_addr(l.id, sa); rc != 0 {
-		if errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL) {
-			return fmt.Errorf("%w: no RDMA device has the address %s; \"rdma link\" lists the interfaces that have one", syscall.EADDRNOTAVAIL, addr.Addr())
-		}
-		return callError("rdma_bind_addr", err)
+	if err := l.bind(addr); err != nil {
+		return err
 	}
 	l.addr = fromSockaddr(&l.id.src)
-	return nil
+	if ip := l.addr.Addr(); ip.IsUnspecified() || ip.IsLoopback() {
+		return nil
+	}
+	_, err := l.provider.deviceOf(l.id, addr.Addr())
+	return err
 }
 
 func (l *listener) Addr() netip.AddrPort { return l.addr }
@@ -88,14 +89,18 @@ func (l *listener) listen(h verbs.ListenHandler, failed *sync.Once) error {
 		switch ev.kind {
 		case C.SL_RDMA_CM_EVENT_CONNECT_REQUEST:
 			l.request(ev, h)
-		case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
+			// This event was read by luck, and no request can be served.
+			if err := checkIdentity(); err != nil {
+				failed.Do(func() { h.Failed(err) })
+			}
+		case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, C.SL_RDMA_CM_EVENT_ADDR_CHANGE, channelBroken:
 			failed.Do(func() { h.Failed(ev.cause()) })
 		}
 	})
 }
 
-// request runs on the event goroutine, because the new id must leave the
-// listener's channel before that is read again or closed.
+// request does not leave the migration to another goroutine, because the new id
+// must leave the listener's channel before that is read again or closed.
 func (l *listener) request(ev cmEvent, h verbs.ListenHandler) {
 	e := &endpoint{cmID: cmID{id: ev.id}}
 	err := e.openChannel()
@@ -110,8 +115,12 @@ func (l *listener) request(ev cmEvent, h verbs.ListenHandler) {
 		return
 	}
 	go func() { // opening a device may hang
-		if err := errors.Join(e.located(), e.follow(e.cmEvent)); err != nil {
-			e.close()
+		err := e.locate(l.provider)
+		if err == nil {
+			err = e.follow(e.cmEvent)
+		}
+		if err != nil {
+			e.release()
 			h.Dropped(err)
 			return
 		}

@@ -3,7 +3,8 @@
 package ibv
 
 /*
-#cgo LDFLAGS: -ldl
+#cgo LDFLAGS: -ldl -lpthread
+#include <stdlib.h>
 #include "shim.h"
 */
 import "C"
@@ -11,6 +12,9 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -18,24 +22,55 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-type provider struct{}
+type provider struct{ options verbs.Options }
 
-// Open loads the two libraries, once.
-func Open() (verbs.Provider, error) {
+// Open loads the two libraries, unless an earlier call has.
+func Open(options verbs.Options) (verbs.Provider, error) {
+	if _, err := relaxedOrdering(); err != nil {
+		return nil, err
+	}
 	if err := load(); err != nil {
 		return nil, err
 	}
-	return provider{}, nil
+	return provider{options}, nil
 }
 
-var load = sync.OnceValue(func() error {
+var libraries struct {
+	// mu is held while a library is loaded, and guards loaded.
+	mu     sync.Mutex
+	loaded bool
+}
+
+func load() error {
+	libraries.mu.Lock()
+	defer libraries.mu.Unlock()
+	if libraries.loaded {
+		return nil
+	}
 	var why [256]C.char
 	if C.sl_load(&why[0], C.size_t(len(why))) != 0 {
-		return fmt.Errorf("%w: cannot load the RDMA libraries (%s); install rdma-core (on Debian: libibverbs1, librdmacm1 and ibverbs-providers)",
-			errors.ErrUnsupported, C.GoString(&why[0]))
+		return orShortage(fmt.Errorf("%w: cannot load the RDMA libraries (%s); install rdma-core (on Debian: libibverbs1, librdmacm1 and ibverbs-providers)",
+			errors.ErrUnsupported, C.GoString(&why[0])))
 	}
+	libraries.loaded = true
 	return nil
-})
+}
+
+// loadProviders repeats what libibverbs does only once, even if it had no
+// descriptor to spare then or the providers were not yet installed.
+func loadProviders() {
+	libraries.mu.Lock()
+	defer libraries.mu.Unlock()
+	dir := filepath.Dir(C.GoString(C.sl_verbs_path()))
+	for _, config := range namesIn("/etc/libibverbs.d", "*.driver") {
+		pattern := "lib" + strings.TrimSuffix(config, ".driver") + "-rdmav*.so"
+		for _, name := range namesIn(filepath.Join(dir, "libibverbs"), pattern) {
+			path := C.CString(filepath.Join(dir, "libibverbs", name))
+			C.sl_load_provider(path)
+			C.free(unsafe.Pointer(path))
+		}
+	}
+}
 
 // withDevices lends f the device list.
 func withDevices(f func([]*C.struct_sl_ibv_device)) error {
@@ -45,14 +80,16 @@ func withDevices(f func([]*C.struct_sl_ibv_device)) error {
 		if errors.Is(err, syscall.ENOSYS) { // the kernel's ib_uverbs module is not loaded
 			return nil
 		}
-		return callError("ibv_get_device_list", err)
+		return orShortage(callError("ibv_get_device_list", err))
 	}
 	defer C.sl_ibv_free_device_list(list)
 	f(unsafe.Slice(list, n))
 	return nil
 }
 
-func (provider) Devices() (names []string, err error) {
+func deviceName(d *C.struct_sl_ibv_device) string { return C.GoString(&d.name[0]) }
+
+func listedDevices() (names []string, err error) {
 	err = withDevices(func(list []*C.struct_sl_ibv_device) {
 		for _, d := range list {
 			names = append(names, deviceName(d))
@@ -61,113 +98,48 @@ func (provider) Devices() (names []string, err error) {
 	return names, err
 }
 
-func (provider) Query(name string) (info verbs.DeviceInfo, err error) {
-	err = syscall.ENODEV
+func (p provider) Devices() ([]string, error) {
+	names, err := listedDevices()
+	if err == nil && len(names) < len(deviceFiles()) {
+		loadProviders()
+		names, err = listedDevices()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if len(names) == 0 {
+		// Query says what keeps libibverbs from each of these.
+		names = kernelDevices()
+	}
+	if len(names) == 0 {
+		return nil, orShortage(checkHiddenDevices())
+	}
+	all := strings.Join(names, ", ")
+	names = slices.DeleteFunc(names, func(name string) bool { return !p.options.Devices.Allows(name) })
+	if len(names) == 0 {
+		return nil, fmt.Errorf("%w: all that this host has (%s) are %w", syscall.ENODEV, all, verbs.ErrExcluded)
+	}
+	return names, nil
+}
+
+func (p provider) Query(name string) (info verbs.DeviceInfo, err error) {
+	if err := p.allow(name); err != nil {
+		return info, err
+	}
+	found := false
 	listErr := withDevices(func(list []*C.struct_sl_ibv_device) {
 		for _, d := range list {
 			if deviceName(d) == name {
+				found = true
 				info, err = describe(d)
 			}
 		}
 	})
-	if listErr != nil {
+	switch {
+	case listErr != nil:
 		return info, listErr
+	case !found:
+		return info, orShortage(whyUnlisted(name))
 	}
 	return info, err
-}
-
-func deviceName(d *C.struct_sl_ibv_device) string { return C.GoString(&d.name[0]) }
-
-func describe(d *C.struct_sl_ibv_device) (verbs.DeviceInfo, error) {
-	ctx, err := C.sl_ibv_open_device(d)
-	if ctx == nil {
-		return verbs.DeviceInfo{}, callError("ibv_open_device", err)
-	}
-	defer C.sl_ibv_close_device(ctx)
-	var attr C.struct_sl_ibv_device_attr
-	if err := codeError("ibv_query_device", C.sl_ibv_query_device(ctx, &attr)); err != nil {
-		return verbs.DeviceInfo{}, err
-	}
-	info := verbs.DeviceInfo{Firmware: C.GoString(&attr.fw_ver[0]), Limits: limitsOf(ctx, &attr)}
-	for n := range int(attr.phys_port_cnt) {
-		port, err := queryPort(ctx, n+1)
-		if err != nil {
-			return info, err
-		}
-		info.Ports = append(info.Ports, port)
-	}
-	return info, nil
-}
-
-const (
-	vendorIntel     = 0x8086
-	vendorSoftRoCE  = 0xffffff
-	vendorSoftIWARP = 0x626d74
-)
-
-func limitsOf(ctx *C.struct_sl_ibv_context, attr *C.struct_sl_ibv_device_attr) verbs.Limits {
-	l := verbs.Limits{
-		MaxQueueDepth: int(attr.max_qp_wr),
-		MaxCQDepth:    int(attr.max_cqe),
-		MaxReadDepth:  int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, 255)),
-		InlineSize:    maxInlineSize,
-		IWARP:         ctx.device.transport_type == C.SL_IBV_TRANSPORT_IWARP,
-		Pins:          true,
-		KernelDriven:  attr.vendor_id == vendorSoftRoCE || attr.vendor_id == vendorSoftIWARP,
-	}
-	switch {
-	case attr.device_cap_flags&C.SL_IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0 || C.sl_has_mw(ctx) == 0:
-	case attr.vendor_id == vendorIntel: // irdma offers type 2 windows, and binds them as type 1
-	case l.KernelDriven:
-		l.Windows = verbs.LooseWindows
-	default:
-		l.Windows = verbs.ExactWindows
-	}
-	return l
-}
-
-func queryPort(ctx *C.struct_sl_ibv_context, n int) (verbs.PortInfo, error) {
-	var attr C.struct_sl_ibv_port_attr
-	if err := codeError("ibv_query_port", C.sl_ibv_query_port(ctx, C.uint8_t(n), &attr)); err != nil {
-		return verbs.PortInfo{}, err
-	}
-	port := verbs.PortInfo{
-		Device:     deviceName(ctx.device),
-		Number:     n,
-		State:      verbs.PortState(attr.state),
-		InfiniBand: attr.link_layer != C.SL_IBV_LINK_LAYER_ETHERNET,
-		IWARP:      ctx.device.transport_type == C.SL_IBV_TRANSPORT_IWARP,
-	}
-	if attr.active_mtu >= C.SL_IBV_MTU_256 && attr.active_mtu <= C.SL_IBV_MTU_4096 {
-		port.MTU = 128 << attr.active_mtu
-	}
-	return port, nil
-}
-
-// callError is for a call that failed and set errno.
-func callError(call string, errno error) error {
-	if errno == nil {
-		errno = syscall.EIO
-	}
-	if errors.Is(errno, syscall.EMFILE) {
-		return fmt.Errorf("%s: %w; each RDMA connection takes two descriptors, so raise ulimit -n", call, errno)
-	}
-	return fmt.Errorf("%s: %w", call, errno)
-}
-
-// destroyError is codeError for a call that frees something. EIO means that the
-// device was removed, and that the kernel has freed it already.
-func destroyError(call string, code C.int) error {
-	if err := codeError(call, code); !errors.Is(err, syscall.EIO) {
-		return err
-	}
-	return nil
-}
-
-// codeError is for a call that returns its errno, with either sign.
-func codeError(call string, code C.int) error {
-	if code == 0 {
-		return nil
-	}
-	return callError(call, syscall.Errno(max(code, -code)))
 }

@@ -33,24 +33,24 @@ type batch struct {
 	recvSGEs [batchSize]C.struct_sl_ibv_sge
 	sends    [batchSize]C.struct_sl_ibv_send_wr
 	sendSGEs [batchSize]C.struct_sl_ibv_sge
-	inline   [batchSize][maxInlineSize]byte
 	wcs      [batchSize]C.struct_sl_ibv_wc
 }
 
 type qp struct {
-	qp *C.struct_sl_ibv_qp
-	cq *C.struct_sl_ibv_cq
-	pd *C.struct_sl_ibv_pd
-	b  *batch
+	qp      *C.struct_sl_ibv_qp
+	cq      *C.struct_sl_ibv_cq
+	pd      *C.struct_sl_ibv_pd
+	b       *batch
+	channel verbs.Channel
 	// firstFailure is the status of the first completion that failed.
 	firstFailure verbs.Status
 }
 
-func newQP(raw *C.struct_sl_ibv_qp, cq *C.struct_sl_ibv_cq, pd *C.struct_sl_ibv_pd) *qp {
+func newQP(raw *C.struct_sl_ibv_qp, cq *C.struct_sl_ibv_cq, pd *C.struct_sl_ibv_pd, channel verbs.Channel) *qp {
 	b := (*batch)(C.malloc(C.size_t(unsafe.Sizeof(batch{})))) // cgo's malloc never returns nil
 	// Clear it as bytes, or the garbage collector would look at stale pointers.
 	clear(unsafe.Slice((*byte)(unsafe.Pointer(b)), unsafe.Sizeof(batch{})))
-	return &qp{qp: raw, cq: cq, pd: pd, b: b}
+	return &qp{qp: raw, cq: cq, pd: pd, b: b, channel: channel}
 }
 
 func (q *qp) free() {
@@ -105,11 +105,13 @@ func (b *batch) layOutSends(sends []verbs.SendWR) (list *C.struct_sl_ibv_send_wr
 		case verbs.OpSend:
 			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
 		case verbs.OpSendInline:
-			if len(s.Buf)+len(s.Tail) > maxInlineSize {
+			if len(s.Buf) > maxInlineSize || len(s.Tail) > 0 { // some devices take only one SGE
 				return nil, fmt.Errorf("posting an inline send: %w", syscall.EMSGSIZE)
 			}
-			// Joined here, because some devices take only one SGE.
-			b.sendSGEs[i] = sgeOf(append(append(b.inline[i][:0], s.Buf...), s.Tail...), 0)
+			b.sendSGEs[i] = sgeOf(s.Buf, 0)
+			if s.Region != nil {
+				b.sendSGEs[i].lkey = C.uint32_t(s.Region.LKey)
+			}
 			wr.send_flags |= C.SL_IBV_SEND_INLINE
 		case verbs.OpRead:
 			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
@@ -119,6 +121,11 @@ func (b *batch) layOutSends(sends []verbs.SendWR) (list *C.struct_sl_ibv_send_wr
 			wr.mw, wr.mw_rkey = s.Window.Handle.(*C.struct_sl_ibv_mw), C.uint32_t(s.Window.Key)
 			wr.mw_mr, wr.mw_access = s.Region.Handle.(*C.struct_sl_ibv_mr), C.SL_IBV_ACCESS_REMOTE_READ
 			wr.mw_addr, wr.mw_length = C.uint64_t(verbs.Address(s.Buf)), C.uint64_t(len(s.Buf))
+		case verbs.OpInvalidate:
+			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_LOCAL_INV, nil, 0
+			wr.invalidate_rkey = C.uint32_t(s.Window.Key)
+			// Providers name the window of the next bind by this field, and never update it.
+			s.Window.Handle.(*C.struct_sl_ibv_mw).rkey = wr.invalidate_rkey
 		}
 	}
 	return list, nil
@@ -141,21 +148,18 @@ func (q *qp) Poll(out []verbs.Completion) (int, bool, error) {
 
 func (q *qp) Arm() error { return codeError("ibv_req_notify_cq", C.sl_arm(q.cq)) }
 
+func (q *qp) Channel() verbs.Channel { return q.channel }
+
 func (q *qp) NewWindow() (*verbs.Window, error) {
 	mw, err := C.sl_alloc_mw(q.pd)
 	if mw == nil {
 		return nil, callError("ibv_alloc_mw", err)
 	}
-	// A bind must change the key's low byte.
-	return &verbs.Window{Key: uint32(mw.rkey&^0xff | (mw.rkey+1)&0xff), Handle: mw}, nil
+	w := &verbs.Window{Key: uint32(mw.rkey), Handle: mw}
+	w.NextKey()
+	return w, nil
 }
 
-// CloseWindow deallocates, because an invalidation does not work on a failed QP
-// and a second one can panic Soft-RoCE.
 func (q *qp) CloseWindow(w *verbs.Window) error {
 	return destroyError("ibv_dealloc_mw", C.sl_dealloc_mw(w.Handle.(*C.struct_sl_ibv_mw)))
 }
-
-func (q *qp) CopyWindow(*verbs.Window) {}
-
-func (q *qp) Trim() {}

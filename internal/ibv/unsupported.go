@@ -11,7 +11,7 @@ import (
 )
 
 // Open says why this build has no RDMA.
-func Open() (verbs.Provider, error) {
+func Open(verbs.Options) (verbs.Provider, error) {
 	if runtime.GOOS == "linux" {
 		return nil, fmt.Errorf("%w: this program was built without cgo; build it with CGO_ENABLED=1 to use RDMA", errors.ErrUnsupported)
 	}

@@ -19,6 +19,10 @@ const defaultLimit = 512 << 20 << (bits.UintSize / 64 * 3)
 type ledger struct {
 	used, limit int64
 	pinned      bool
+	// lent is the part of used that is in slabs for the program.
+	lent int64
+	// borrowers counts the queues that hold borrowed buffers of this kind.
+	borrowers int64
 	// retryAt holds off borrowing after the kernel has refused a slab that the
 	// budget had room for, as it does when other libraries lock memory too.
 	retryAt time.Time
@@ -33,6 +37,17 @@ func (l *ledger) admits(n int, essential bool) bool {
 
 // borrowable keeps a quarter of the budget for connections that are yet to come.
 func (l *ledger) borrowable() int64 { return l.limit - l.limit/4 }
+
+// overdraw takes n bytes for a connection from the reserve, which makes up for what the
+// program holds, up to a quarter of the limit. It lies beyond the limit, because a program
+// may count on getting all that it has set.
+func (l *ledger) overdraw(n int) bool {
+	if l.used+int64(n)-min(l.lent, l.limit/4) > l.limit {
+		return false
+	}
+	l.used += int64(n)
+	return true
+}
 
 func (l *ledger) refused() { l.retryAt = time.Now().Add(time.Second) }
 
@@ -58,7 +73,7 @@ func (p *Pool) ledgerOf(dev verbs.Device) *ledger {
 }
 
 // SetLimit changes the budget. Zero means the default, which for pinned memory
-// leaves an eighth of RLIMIT_MEMLOCK to the devices' own queues.
+// leaves an eighth of RLIMIT_MEMLOCK to other libraries, and to what drivers lock unseen.
 func (p *Pool) SetLimit(limit int64) {
 	pinned, unpinned := limit, limit
 	if limit == 0 {
@@ -70,6 +85,9 @@ func (p *Pool) SetLimit(limit int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.pinned.limit, p.pinned.pinned, p.unpinned.limit = pinned, true, unpinned
+	for _, w := range p.waiters {
+		w.wake()
+	}
 }
 
 // pinCost is what the kernel charges for registering mem.
@@ -81,12 +99,38 @@ func pinCost(dev verbs.Device, mem []byte) int {
 	return (int(verbs.Address(mem)%uint64(page)) + len(mem) + page - 1) / page * page
 }
 
-// AddBorrowers changes the number of queues that compete for borrowed buffers.
-func (p *Pool) AddBorrowers(n int) { p.borrowers.Add(int64(n)) }
+// ChargeQueues counts the queues of one more connection against the budget, until RefundQueues.
+func (p *Pool) ChargeQueues(dev verbs.Device) error {
+	n := dev.Limits().QueueBytes
+	if n == 0 {
+		return nil
+	}
+	if !p.hasRoomToPin(n, true) {
+		p.evict(n, true)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.charge(&p.pinned, n, true) {
+		p.refusals++
+		return p.pinned.explain(n, ErrExhausted)
+	}
+	return nil
+}
+
+// RefundQueues undoes ChargeQueues.
+func (p *Pool) RefundQueues(dev verbs.Device) { p.refund(&p.pinned, dev.Limits().QueueBytes) }
+
+// AddBorrowers changes the number of queues that compete for dev's kind of memory.
+func (p *Pool) AddBorrowers(dev verbs.Device, n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ledgerOf(dev).borrowers += int64(n)
+}
 
 // Share returns how many bytes each borrower on dev may fairly hold.
 func (p *Pool) Share(dev verbs.Device) int64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.ledgerOf(dev).borrowable() / (p.borrowers.Load() + 1)
+	l := p.ledgerOf(dev)
+	return l.borrowable() / (l.borrowers + 1)
 }

@@ -6,15 +6,28 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-func mapMemory(size int) ([]byte, error) {
-	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err == nil {
-		// After a fork, copy-on-write could move the pages from under a device.
-		_ = unix.Madvise(mem, unix.MADV_DONTFORK)
+// mapMemory returns size bytes, and the mapping that holds them. Where a huge page fits,
+// it starts them on one, and asks for such pages.
+func mapMemory(size int) (mem, mapping []byte, err error) {
+	slack := 0
+	if size >= hugePageSize {
+		slack = hugePageSize
 	}
-	return mem, err
+	mapping, err = unix.Mmap(-1, 0, size+slack, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, nil, err
+	}
+	// After a fork, copy-on-write could move the pages from under a device.
+	_ = unix.Madvise(mapping, unix.MADV_DONTFORK)
+	if slack == 0 {
+		return mapping, mapping, nil
+	}
+	_ = unix.Madvise(mapping, unix.MADV_HUGEPAGE) // a host that has none gives small pages
+	return mapping[-verbs.Address(mapping)%hugePageSize:][:size:size], mapping, nil
 }
 
 func unmapMemory(mem []byte) { _ = unix.Munmap(mem) }

@@ -5,9 +5,9 @@ package pool
 import "github.com/sluice-rdma/sluice/internal/verbs"
 
 // mapMemory can use the heap, because these systems have no provider.
-func mapMemory(size int) ([]byte, error) {
-	mem := make([]byte, size+Alignment)
-	return mem[Alignment-verbs.Address(mem)%Alignment:][:size:size], nil
+func mapMemory(size int) (mem, mapping []byte, err error) {
+	mapping = make([]byte, size+Alignment)
+	return mapping[-verbs.Address(mapping)%Alignment:][:size:size], mapping, nil
 }
 
 func unmapMemory([]byte) {}

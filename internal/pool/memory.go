@@ -5,7 +5,9 @@ import (
 	"errors"
 	"slices"
 	"sync"
-	"sync/atomic"
+	"syscall"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -20,10 +22,14 @@ type Memory struct {
 	users atomic.Int32
 	// lost says that a device may touch it at any time.
 	lost atomic.Bool
+	// pinned says that a device that pins has it registered.
+	pinned atomic.Bool
 
-	// mu guards regions, and is held while one is made or undone.
+	// mu guards the fields below, and is held while a region is made or undone.
 	mu      sync.Mutex
 	regions map[verbs.Device]*verbs.Region
+	// unwritable is how the kernel refused to pin it for writing. It is not asked again.
+	unwritable error
 }
 
 var (
@@ -85,9 +91,18 @@ func (m *Memory) RegionOn(dev verbs.Device) (*verbs.Region, error) {
 	if r := m.regions[dev]; r != nil {
 		return r, nil
 	}
+	if m.unwritable != nil && dev.Limits().Pins {
+		return nil, m.unwritable
+	}
 	r, err := m.pool.Pin(dev, m.mem, access(dev))
+	if errors.Is(err, syscall.EFAULT) {
+		m.unwritable = err
+	}
 	if err != nil {
 		return nil, err
+	}
+	if dev.Limits().Pins {
+		m.pinned.Store(true)
 	}
 	if m.regions == nil {
 		m.regions = map[verbs.Device]*verbs.Region{}
@@ -122,6 +137,7 @@ func (m *Memory) deregister() error {
 		}
 		delete(m.regions, dev)
 	}
+	m.pinned.Store(false)
 	return nil
 }
 
@@ -136,7 +152,8 @@ func (p *Pool) evict(n int, essential bool) bool {
 			continue
 		}
 		evicted := len(m.regions) > 0 && m.users.Load() == 0 && m.deregister() == nil
-		if m.mu.Unlock(); evicted && p.hasRoomToPin(n, essential) {
+		m.mu.Unlock()
+		if evicted && p.hasRoomToPin(n, essential) {
 			return true
 		}
 	}

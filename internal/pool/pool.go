@@ -8,10 +8,8 @@ package pool
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -21,9 +19,17 @@ import (
 const Alignment = 4096
 
 const (
-	maxSlabSize = 1 << 20
-	// An empty slab is given back after one to two of these.
-	idlePeriod = time.Second
+	// hugePageSize is also the largest slab of small buffers. A card translates addresses
+	// for one such page in place of 512.
+	hugePageSize = 2 << 20
+	// A card's buffers of hugeFrom bytes or more fill whole huge pages from the first one on,
+	// if the budget has room for hugeBudget.
+	hugeFrom, hugeBudget = 64 << 10, 256 << 20
+
+	// An empty slab is given back once it has been so for a whole idlePeriod. One that is
+	// pinned stays for warmPeriods, because it would take a slow verb to get it back.
+	idlePeriod  = time.Second
+	warmPeriods = 30
 )
 
 // ErrExhausted says that the budget has no room for a buffer.
@@ -31,8 +37,6 @@ var ErrExhausted = errors.New("the memory budget is used up")
 
 // A Pool is safe for concurrent use.
 type Pool struct {
-	borrowers atomic.Int64
-
 	// mu guards the fields below, and those of every class and slab.
 	mu sync.Mutex
 	// pinned is the memory that counts against RLIMIT_MEMLOCK, once for each
@@ -42,6 +46,8 @@ type Pool struct {
 	buffers          int
 	refusals         uint64
 	reaping          bool
+	// waiters are the calls of Await that found no room, oldest first.
+	waiters []waiter
 	// dropping counts the calls that are giving slabs back with mu released, and
 	// dropped is signalled as each ends. drops counts those that have ended.
 	dropping int
@@ -63,6 +69,8 @@ func New(limit int64) *Pool {
 type classKey struct {
 	dev  verbs.Device // nil for memory that is registered only when it is used
 	size int
+	// lent marks the buffers that the program holds.
+	lent bool
 }
 
 type class struct {
@@ -79,9 +87,9 @@ type class struct {
 // so it is for what a connection cannot do without. size is a multiple of
 // Alignment. With a nil dev, the buffer is registered when a device first needs it.
 func (p *Pool) Reserve(dev verbs.Device, size int) (Buffer, error) {
-	b, err := p.get(classKey{dev, size}, true)
+	b, err := p.get(classKey{dev: dev, size: size}, true)
 	if errors.Is(err, ErrExhausted) && p.ledgerOf(dev) == &p.pinned && p.evict(size, true) {
-		return p.get(classKey{dev, size}, true)
+		return p.get(classKey{dev: dev, size: size}, true)
 	}
 	return b, err
 }
@@ -89,7 +97,7 @@ func (p *Pool) Reserve(dev verbs.Device, size int) (Buffer, error) {
 // Borrow is like Reserve, for a buffer that only adds speed. It leaves part of
 // the budget for new connections.
 func (p *Pool) Borrow(dev verbs.Device, size int) (Buffer, bool) {
-	b, err := p.get(classKey{dev, size}, false)
+	b, err := p.get(classKey{dev: dev, size: size}, false)
 	return b, err == nil
 }
 
@@ -101,7 +109,7 @@ func (p *Pool) BorrowReady(dev verbs.Device, size int) (b Buffer, more bool) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c := p.classOf(classKey{dev, size})
+	c := p.classOf(classKey{dev: dev, size: size})
 	if len(c.open) > 0 {
 		return p.take(c), true
 	}
@@ -122,7 +130,7 @@ func (p *Pool) growAhead(c *class) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for range ahead {
-		if p.grow(c, false) != nil || c.inUse/8 >= ahead {
+		if p.grow(c, false) != nil || c.slabSize() >= ahead*c.size {
 			break
 		}
 	}
@@ -158,40 +166,56 @@ func (p *Pool) classOf(key classKey) *class {
 func (p *Pool) take(c *class) Buffer {
 	s := c.open[len(c.open)-1]
 	index := s.free[len(s.free)-1]
-	if s.free = s.free[:len(s.free)-1]; len(s.free) == 0 {
+	s.free = s.free[:len(s.free)-1]
+	if len(s.free) == 0 {
 		c.open = c.open[:len(c.open)-1]
 	}
-	s.idle = false
+	s.idle = 0
 	c.inUse++
 	p.buffers++
 	return Buffer{s, index, s.generations[index].Load()}
 }
 
-// grow adds a slab. Its size follows the demand, so that at most an eighth of a
-// class is slack. It drops the lock while the kernel works.
+// grow adds a slab. It drops the lock while the kernel works.
 func (p *Pool) grow(c *class, essential bool) error {
-	count := max(1, min(c.inUse/8, maxSlabSize/c.size))
-	if !c.ledger.admits(count*c.size, essential) {
-		count = 1
+	size := c.slabSize()
+	if !c.ledger.admits(size, essential) {
+		size = c.size
 	}
-	err := p.addSlab(c, count, essential)
+	err := p.addSlab(c, size, essential)
 	if err != nil && essential && !errors.Is(err, ErrExhausted) {
 		// The kernel has less room than the budget, so ask it for the least.
 		p.dropEmpty(true)
-		err = p.addSlab(c, 1, essential)
+		err = p.addSlab(c, c.size, essential)
 	}
 	return err
 }
 
-func (p *Pool) addSlab(c *class, count int, essential bool) error {
-	if !p.charge(c.ledger, count*c.size, essential) {
+// slabSize follows the demand, so that at most an eighth of a class is slack.
+func (c *class) slabSize() int {
+	if c.dev != nil && c.dev.Limits().Card() && c.size >= hugeFrom && c.ledger.limit >= hugeBudget {
+		return max(c.size, hugePageSize)
+	}
+	return c.size * max(1, min(c.inUse/8, hugePageSize/c.size))
+}
+
+func (p *Pool) addSlab(c *class, size int, essential bool) error {
+	charged := p.charge(c.ledger, size, essential)
+	if !charged && essential && !c.lent {
+		charged = c.ledger.overdraw(size)
+	}
+	if !charged {
 		return ErrExhausted
 	}
+	if c.lent {
+		c.ledger.lent += int64(size)
+	}
 	p.mu.Unlock()
-	s, err := newSlab(p, c, count)
+	s, err := newSlab(p, c, size)
 	p.mu.Lock()
+	p.wakeFirst(c.ledger)
 	if err != nil {
-		c.ledger.used -= int64(count * c.size)
+		c.refund(size)
 		c.ledger.refused()
 		return err
 	}
@@ -199,12 +223,21 @@ func (p *Pool) addSlab(c *class, count int, essential bool) error {
 	return nil
 }
 
+// refund undoes the charge for a slab of n bytes.
+func (c *class) refund(n int) {
+	c.ledger.used -= int64(n)
+	if c.lent {
+		c.ledger.lent -= int64(n)
+	}
+}
+
 // charge takes n bytes from l, giving back empty slabs first if that helps. It
 // may drop the lock.
 func (p *Pool) charge(l *ledger, n int, essential bool) bool {
 	for !l.admits(n, essential) {
 		drops := p.drops
-		p.dropEmpty(true)
+		// Any slab may hold pinned memory, but a pinned one holds nothing else.
+		p.dropIf(func(s *slab) bool { return l.pinned || s.class.ledger == l })
 		// Memory that is on its way back is no reason to refuse a connection.
 		if essential && p.drops == drops && p.dropping > 0 {
 			p.dropped.Wait()
@@ -220,11 +253,13 @@ func (p *Pool) charge(l *ledger, n int, essential bool) bool {
 func (p *Pool) put(s *slab, index int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if s.free = append(s.free, index); len(s.free) == 1 {
+	s.free = append(s.free, index)
+	if len(s.free) == 1 {
 		s.class.open = append(s.class.open, s)
 	}
 	s.class.inUse--
 	p.buffers--
+	p.wakeFirst(s.class.ledger)
 	if s.empty() {
 		p.scheduleReap()
 	}
@@ -253,21 +288,30 @@ func (p *Pool) Trim() {
 	p.dropEmpty(true)
 }
 
-// dropEmpty gives back the empty slabs: all of them, or those that were empty at
-// the last call too. It reports whether it left any, and may drop the lock.
+// dropEmpty gives back the empty slabs: all of them, or those that have been empty for
+// enough calls. It reports whether it left any, and may drop the lock.
 func (p *Pool) dropEmpty(all bool) (left bool) {
+	p.dropIf(func(s *slab) bool {
+		if all || s.idle >= s.idlePeriods() {
+			return true
+		}
+		s.idle++
+		left = true
+		return false
+	})
+	return left
+}
+
+// dropIf gives back the empty slabs that due picks. It may drop the lock.
+func (p *Pool) dropIf(due func(*slab) bool) {
 	var dropped []*slab
 	for _, c := range p.classes {
 		c.open = slices.DeleteFunc(c.open, func(s *slab) bool {
-			if !s.empty() {
+			if !s.empty() || !due(s) {
 				return false
 			}
-			if all || s.idle {
-				dropped = append(dropped, s)
-				return true
-			}
-			s.idle, left = true, true
-			return false
+			dropped = append(dropped, s)
+			return true
 		})
 	}
 	if len(dropped) > 0 {
@@ -281,7 +325,6 @@ func (p *Pool) dropEmpty(all bool) (left bool) {
 		p.drops++
 		p.dropped.Broadcast()
 	}
-	return left
 }
 
 // Pin registers memory that is not the pool's own, within the budget.
@@ -302,12 +345,11 @@ func (p *Pool) Pin(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Re
 	if !ok {
 		return nil, ErrExhausted
 	}
-	r, err := dev.Register(mem, access)
+	r, err := register(dev, mem, access)
 	if err != nil {
 		p.refund(&p.pinned, cost)
-		return nil, fmt.Errorf("registering %d bytes with %s: %w", len(mem), dev.Name(), err)
 	}
-	return r, nil
+	return r, err
 }
 
 func (p *Pool) hasRoomToPin(n int, essential bool) bool {

@@ -84,12 +84,17 @@ func TestGrowsWithDemandAndShrinksWhenIdle(t *testing.T) {
 
 	defer held[0].Release()
 	release(held[1:])
+	release(reserve(t, p, nil, unit, count))
 	testenv.Eventually(t, func() error {
-		if n := p.Stats().PinnedBytes; n != unit || dev.pinned.Load() != unit {
-			return fmt.Errorf("%d bytes are pinned for one buffer", n)
+		if n := p.Stats().UnpinnedBytes; n != 0 {
+			return fmt.Errorf("%d bytes that no device has registered are kept", n)
 		}
 		return nil
 	})
+	p.Trim() // pinned slabs would stay for longer
+	if n := p.Stats().PinnedBytes; n != unit || dev.pinned.Load() != unit {
+		t.Errorf("%d bytes are pinned for one buffer", n)
+	}
 }
 
 func TestBorrowersLeaveRoomForNewConnections(t *testing.T) {
@@ -112,7 +117,8 @@ func TestBorrowersLeaveRoomForNewConnections(t *testing.T) {
 
 func TestShare(t *testing.T) {
 	p := pool.New(16 * unit)
-	p.AddBorrowers(2)
+	p.AddBorrowers(new(card), 2)
+	p.AddBorrowers(nil, 20) // unpinned memory has borrowers of its own
 	if got := p.Share(new(card)); got != 4*unit {
 		t.Errorf("a third borrower's share is %d, want %d", got, 4*unit)
 	}

@@ -2,7 +2,8 @@ package pool
 
 import (
 	"fmt"
-	"sync/atomic"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -15,10 +16,19 @@ func access(dev verbs.Device) verbs.Access {
 	return verbs.LocalWrite
 }
 
+func register(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Region, error) {
+	r, err := dev.Register(mem, access)
+	if err != nil {
+		return nil, fmt.Errorf("registering %d bytes with %s: %w", len(mem), dev.Name(), err)
+	}
+	return r, nil
+}
+
 type slab struct {
-	pool  *Pool
-	mem   []byte
-	class *class
+	pool *Pool
+	// mem is the aligned part of mapping.
+	mem, mapping []byte
+	class        *class
 	// shared is set for a slab that was made for no device.
 	shared *Memory
 	// region is the registration with the class's device, if it has one.
@@ -28,22 +38,24 @@ type slab struct {
 
 	// The pool's mu guards these.
 	free []int
-	idle bool
+	// idle counts the periods in a row that have found it empty.
+	idle int
 }
 
-func newSlab(p *Pool, c *class, count int) (*slab, error) {
-	mem, err := mapMemory(count * c.size)
+func newSlab(p *Pool, c *class, size int) (*slab, error) {
+	count := size / c.size
+	mem, mapping, err := mapMemory(size)
 	if err != nil {
 		return nil, fmt.Errorf("mapping memory: %w", err)
 	}
-	s := &slab{pool: p, mem: mem, class: c, generations: make([]atomic.Uint32, count)}
+	s := &slab{pool: p, mem: mem, mapping: mapping, class: c, generations: make([]atomic.Uint32, count)}
 	if c.dev == nil {
 		s.shared, err = p.Adopt(mem)
-	} else if s.region, err = c.dev.Register(mem, access(c.dev)); err != nil {
-		err = fmt.Errorf("registering memory with %s: %w", c.dev.Name(), err)
+	} else {
+		s.region, err = register(c.dev, mem, access(c.dev))
 	}
 	if err != nil {
-		unmapMemory(mem)
+		unmapMemory(mapping)
 		return nil, err
 	}
 	for i := range count {
@@ -54,13 +66,23 @@ func newSlab(p *Pool, c *class, count int) (*slab, error) {
 
 func (s *slab) empty() bool { return len(s.free) == len(s.generations) }
 
+func (s *slab) idlePeriods() int {
+	if s.class.ledger.pinned || s.shared != nil && s.shared.pinned.Load() {
+		return warmPeriods
+	}
+	return 1
+}
+
 // destroy leaves the slab mapped, and counted, if a device will not let go of it.
 func (s *slab) destroy() {
 	if s.shared != nil && s.shared.Close() != nil || s.region != nil && s.class.dev.Deregister(s.region) != nil {
 		return
 	}
-	unmapMemory(s.mem)
-	s.pool.refund(s.class.ledger, len(s.mem))
+	unmapMemory(s.mapping)
+	s.pool.mu.Lock()
+	defer s.pool.mu.Unlock()
+	s.class.refund(len(s.mem))
+	s.pool.wakeFirst(s.class.ledger)
 }
 
 // A Buffer is a handle on one loan from a pool. Copies of it stand for the same

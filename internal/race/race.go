@@ -20,3 +20,18 @@ func Received() {
 		edge.Load()
 	}
 }
+
+// Snapshot returns b, or under the detector a copy that it has not seen being made.
+// It is for memory that is read as a device would, while its owner may be writing.
+//
+//go:norace
+func Snapshot(b []byte) []byte {
+	if !Enabled {
+		return b
+	}
+	snapshot := make([]byte, len(b))
+	for i := range b { //nolint:staticcheck // the built-in copy reports to the detector even here
+		snapshot[i] = b[i]
+	}
+	return snapshot
+}

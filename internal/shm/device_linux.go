@@ -4,8 +4,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"syscall"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -19,16 +20,22 @@ var (
 		MaxReadDepth:  16,
 		InlineSize:    maxMessageSize,
 		Windows:       verbs.ExactWindows,
-		ReadCopies:    true,
-		QuietSends:    true,
+		Invalidates:   true,
 	}
 	port = verbs.PortInfo{Device: name, Number: 1, State: verbs.PortActive, MTU: 4096}
 )
 
-type provider struct{}
+type provider struct {
+	// strangers admits other users, for connections that a tie will vouch for.
+	strangers bool
+}
 
 // Open returns the provider.
 func Open() (verbs.Provider, error) { return provider{}, nil }
+
+// OpenForTies returns a provider that also joins processes of different users. Their
+// endpoints say so, by Stranger.
+func OpenForTies() (verbs.Provider, error) { return provider{strangers: true}, nil }
 
 func (provider) Devices() ([]string, error) { return []string{name}, nil }
 
@@ -52,9 +59,12 @@ type registration struct {
 // readable holds the regions that any peer may read, by key.
 var readable sync.Map
 
-// Keys of regions are odd and those of windows even, so the two never collide.
-func regionKey() uint32 { return rand.Uint32() | 1 }
-func windowKey() uint32 { return rand.Uint32() &^ 1 }
+// Keys of regions have the top bit set and those of windows do not, so the two never collide.
+func regionKey() uint32 { return rand.Uint32() | 1<<31 }
+func windowKey() uint32 { return rand.Uint32() >> 1 }
+
+// windowIndex is the part of a window's key that stays from bind to bind.
+func windowIndex(key uint32) uint32 { return key >> 8 }
 
 func (device) Name() string         { return name }
 func (device) Limits() verbs.Limits { return limits }
@@ -64,13 +74,15 @@ func (device) Register(mem []byte, access verbs.Access) (*verbs.Region, error) {
 		return nil, fmt.Errorf("registering memory: %w", syscall.EINVAL)
 	}
 	r := &verbs.Region{Mem: mem, Access: access, Handle: new(registration)}
-	for taken := true; taken; {
-		r.RKey, taken = regionKey(), false
-		if access&verbs.RemoteRead != 0 {
-			_, taken = readable.LoadOrStore(r.RKey, r)
+	for {
+		r.RKey = regionKey()
+		if access&verbs.RemoteRead == 0 {
+			return r, nil
+		}
+		if _, taken := readable.LoadOrStore(r.RKey, r); !taken {
+			return r, nil
 		}
 	}
-	return r, nil
 }
 
 func (device) Deregister(r *verbs.Region) error {

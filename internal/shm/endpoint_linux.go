@@ -19,12 +19,14 @@ type endpoint struct {
 	memfd         int // -1 once both ends have it
 	side          int // the ring that this end produces
 	local, remote netip.AddrPort
+	stranger      error
 	peerReadDepth int
 	cqDepth       int
 	segment       []byte
 	qp            *qp
 	handler       verbs.Handler
-	watch         fdwatch.Watch
+	// socket owns fd once it is watched.
+	socket *fdwatch.File
 
 	// mu guards the fields below, and the reading of the peer's answer from fd.
 	mu       sync.Mutex
@@ -33,8 +35,8 @@ type endpoint struct {
 }
 
 // Resolve connects the socket already, so that a refusal costs nothing more.
-func (provider) Resolve(_ context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
-	if err := checkUser(); err != nil {
+func (p provider) Resolve(_ context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
+	if err := checkUser(); err != nil && !p.strangers {
 		return nil, err
 	}
 	if !hostaddr.IsLocal(remote.Addr()) {
@@ -50,8 +52,12 @@ func (provider) Resolve(_ context.Context, local, remote netip.AddrPort) (verbs.
 		return nil, err
 	}
 	e := &endpoint{fd: fd, memfd: -1, remote: remote}
-	if e.local, err = bindDialer(fd, local); err == nil {
+	e.local, err = bindDialer(fd, local)
+	if err == nil {
 		err = e.connectSocket()
+	}
+	if err == nil && !p.strangers {
+		err = e.stranger
 	}
 	if err != nil {
 		_ = e.Destroy()
@@ -64,7 +70,8 @@ func (e *endpoint) connectSocket() error {
 	for _, name := range namesServing(e.remote) {
 		switch err := unix.Connect(e.fd, name); err {
 		case nil:
-			return checkPeer(e.fd)
+			e.stranger = checkPeer(e.fd)
+			return nil
 		case unix.ECONNREFUSED:
 		case unix.EAGAIN:
 			return fmt.Errorf("%w: the listener's backlog is full; its process is stalled", unix.ECONNREFUSED)
@@ -80,6 +87,8 @@ func (e *endpoint) Port() (verbs.PortInfo, error) { return port, nil }
 func (e *endpoint) LocalAddr() netip.AddrPort     { return e.local }
 func (e *endpoint) RemoteAddr() netip.AddrPort    { return e.remote }
 
+func (e *endpoint) Stranger() error { return e.stranger }
+
 func (e *endpoint) CreateCQ(depth int) (int, error) {
 	if depth < 1 || depth > limits.MaxCQDepth {
 		return 0, fmt.Errorf("creating a CQ of %d entries: %w", depth, unix.EINVAL)
@@ -93,14 +102,20 @@ func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (_ verbs.QP, _ ver
 		max(want.SendDepth, want.RecvDepth) > limits.MaxQueueDepth || want.InlineSize > limits.InlineSize {
 		return nil, verbs.Caps{}, fmt.Errorf("creating a QP: %w", unix.EINVAL)
 	}
+	if err := readRoom().admits(process.segments.Load()); err != nil {
+		return nil, verbs.Caps{}, err
+	}
 	if e.memfd < 0 {
-		if e.memfd, err = createSegment(); err != nil {
+		e.memfd, err = createSegment()
+		if err != nil {
 			return nil, verbs.Caps{}, err
 		}
 	}
-	if e.segment, err = mapSegment(e.memfd); err != nil {
+	e.segment, err = mapSegment(e.memfd)
+	if err != nil {
 		return nil, verbs.Caps{}, err
 	}
+	process.segments.Inc()
 	e.handler = h
 	e.qp = newQP(e.segment, e.side, want, e.cqDepth, e.fd)
 	return e.qp, want, nil
@@ -108,10 +123,11 @@ func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (_ verbs.QP, _ ver
 
 func newQP(segment []byte, side int, caps verbs.Caps, cqDepth, socket int) *qp {
 	return &qp{
-		out:  producer{mem: ringOf(segment, side), ctl: controlOf(segment, side)},
+		out:  producer{mem: ringOf(segment, side), ctl: controlOf(segment, side), budget: &process},
 		in:   consumer{mem: ringOf(segment, 1-side), ctl: controlOf(segment, 1-side)},
+		will: willOf(segment, side), peerWill: willOf(segment, 1-side),
 		bell: &doorbell{fd: socket},
-		caps: caps, cqDepth: cqDepth,
+		caps: caps, cqDepth: cqDepth, recvs: newRecvQueue(caps.RecvDepth),
 	}
 }
 
@@ -140,7 +156,8 @@ func (e *endpoint) greet(g greeting, rights []byte) (err error) {
 	e.closeMemfd()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.watch, err = fdwatch.Start(e.fd, e.readable)
+	e.socket, err = fdwatch.Open(e.fd, e.readable, e.qp.rung)
+	e.qp.bell.File = e.socket
 	return err
 }
 
@@ -196,7 +213,9 @@ func (e *endpoint) readAnswer() verbs.Event {
 func (e *endpoint) Disconnect() {
 	e.mu.Lock()
 	e.ended = true
-	e.watch.Stop()
+	if e.socket != nil {
+		e.socket.Stop()
+	}
 	e.mu.Unlock()
 	// Closing would not do, if a child process is between fork and exec.
 	_ = unix.Shutdown(e.fd, unix.SHUT_RDWR)
@@ -210,7 +229,13 @@ func (e *endpoint) Destroy() (err error) {
 	if e.qp != nil && len(e.qp.windows) > 0 {
 		err = fmt.Errorf("destroying a QP that has windows: %w", unix.EBUSY)
 	}
+	if e.socket != nil {
+		e.socket.Close() // which waits for a Wait that is reading the segment
+		e.fd = -1
+	}
 	if e.segment != nil {
+		e.qp.out.setExtent(0)
+		process.segments.Dec()
 		_ = unix.Munmap(e.segment)
 		e.segment = nil
 	}

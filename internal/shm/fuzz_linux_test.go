@@ -102,7 +102,7 @@ func exercise(t *testing.T, q *qp) {
 			err = send(q, make([]byte, 1+round*40), true)
 		}
 		if round%50 == 0 {
-			q.Trim()
+			q.Trim(false)
 		}
 	}
 	if outside := bytes.Repeat(secret, 8); !bytes.Equal(mem[:64], outside) || !bytes.Equal(mem[128:], outside) {

@@ -112,7 +112,7 @@ func TestGoldenRecords(t *testing.T) {
 
 func TestGoldenWrap(t *testing.T) {
 	const last = ringSize - recordAlign
-	p := producer{mem: make([]byte, ringSize), ctl: new(control), head: last, released: last}
+	p := producer{mem: make([]byte, ringSize), ctl: new(control), budget: new(budget), head: last, released: last}
 	p.put(recordSend, []byte{0xaa}, nil)
 	checkBytes(t, "the end of the ring", p.mem[last:], "00000004")
 	checkBytes(t, "the start of the ring", p.mem, "01000001 00000000 aa")

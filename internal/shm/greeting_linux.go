@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -16,7 +18,7 @@ import (
 type greeting struct {
 	kind   greetingKind
 	params verbs.ConnParams
-	// dialed is the address that the dialer asked for.
+	// dialed is the address that the dialer asked for. A zone travels as its number.
 	dialed netip.AddrPort
 }
 
@@ -43,8 +45,17 @@ func (g greeting) encode() []byte {
 	addr := g.dialed.Addr().As16()
 	copy(b[8:], addr[:])
 	binary.LittleEndian.PutUint16(b[24:], g.dialed.Port())
+	binary.LittleEndian.PutUint32(b[28:], zoneNumber(g.dialed.Addr()))
 	copy(b[32:], g.params.Private)
 	return b
+}
+
+func zoneNumber(addr netip.Addr) uint32 {
+	if ifi := hostaddr.Zone(addr); ifi != nil {
+		return uint32(ifi.Index)
+	}
+	number, _ := strconv.ParseUint(addr.Zone(), 10, 32)
+	return uint32(number)
 }
 
 func parseGreeting(b []byte) (greeting, error) {
@@ -54,10 +65,14 @@ func parseGreeting(b []byte) (greeting, error) {
 	if b[4] != layoutVersion {
 		return greeting{}, fmt.Errorf("the peer uses shm layout %d and this process layout %d; upgrade Sluice here", b[4], layoutVersion)
 	}
+	addr := netip.AddrFrom16([16]byte(b[8:])).Unmap()
+	if zone := binary.LittleEndian.Uint32(b[28:]); zone != 0 {
+		addr = addr.WithZone(strconv.FormatUint(uint64(zone), 10))
+	}
 	return greeting{
 		kind:   greetingKind(b[5]),
 		params: verbs.ConnParams{ReadDepth: int(b[6]), Private: b[32:][:b[7]]},
-		dialed: netip.AddrPortFrom(netip.AddrFrom16([16]byte(b[8:])).Unmap(), binary.LittleEndian.Uint16(b[24:])),
+		dialed: netip.AddrPortFrom(addr, binary.LittleEndian.Uint16(b[24:])),
 	}, nil
 }
 

@@ -26,8 +26,9 @@ const (
 )
 
 type listener struct {
-	addr   netip.AddrPort
-	socket *os.File
+	provider provider
+	addr     netip.AddrPort
+	socket   *os.File
 	// reservation is a bound TCP socket that keeps a chosen port from being
 	// given to a TCP listener as well, or -1.
 	reservation int
@@ -38,15 +39,16 @@ type listener struct {
 	silent map[*os.File]time.Time
 }
 
-func (provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
-	if err := checkUser(); err != nil {
+func (p provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
+	if err := checkUser(); err != nil && !p.strangers {
 		return nil, err
 	}
+	hostaddr.Forget() // the address may be new
 	if !hostaddr.IsLocal(addr.Addr()) {
 		return nil, fmt.Errorf("%w: %s is not an address of this host", unix.EADDRNOTAVAIL, addr.Addr())
 	}
 	for try := 1; ; try++ {
-		l := &listener{addr: addr, reservation: -1, silent: map[*os.File]time.Time{}}
+		l := &listener{provider: p, addr: addr, reservation: -1, silent: map[*os.File]time.Time{}}
 		err := l.bind(v6only)
 		if err == nil {
 			return l, nil
@@ -86,7 +88,8 @@ func (l *listener) bind(v6only bool) error {
 	if err != nil {
 		return err
 	}
-	if err = unix.Bind(fd, own); err == nil {
+	err = unix.Bind(fd, own)
+	if err == nil {
 		err = unix.Listen(fd, 1<<16) // the kernel lowers it to its own limit
 	}
 	l.socket = os.NewFile(uintptr(fd), "shm listener")
@@ -119,7 +122,8 @@ func listening(name *unix.SockaddrUnix) bool {
 }
 
 func (l *listener) reservePort() (err error) {
-	if l.reservation, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+	l.reservation, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
 		return sysError("socket", err)
 	}
 	if err := unix.Bind(l.reservation, &unix.SockaddrInet4{}); err != nil {
@@ -167,9 +171,10 @@ func (l *listener) Listen(h verbs.ListenHandler) error {
 
 func (l *listener) admit(fd int, peer unix.Sockaddr, h verbs.ListenHandler) {
 	file := os.NewFile(uintptr(fd), "shm request")
-	if err := checkPeer(fd); err != nil {
+	stranger := checkPeer(fd)
+	if stranger != nil && !l.provider.strangers {
 		_ = file.Close()
-		h.Dropped(err)
+		h.Dropped(stranger)
 		return
 	}
 	if !l.track(file) {
@@ -177,13 +182,14 @@ func (l *listener) admit(fd int, peer unix.Sockaddr, h verbs.ListenHandler) {
 		return
 	}
 	l.running.Go(func() {
-		e, params, err := awaitRequest(file, peer)
+		e, params, err := l.awaitRequest(file, peer)
 		_ = file.Close()
 		l.mu.Lock()
 		delete(l.silent, file)
 		closed := l.silent == nil
 		l.mu.Unlock()
 		if err == nil {
+			e.stranger = stranger
 			h.Request(e, params)
 		} else if !closed && !errors.Is(err, errNoGreeting) { // which is how another listener probes the name
 			h.Dropped(err)
@@ -214,7 +220,7 @@ func (l *listener) track(file *os.File) bool {
 	return true
 }
 
-func awaitRequest(file *os.File, peer unix.Sockaddr) (*endpoint, verbs.ConnParams, error) {
+func (l *listener) awaitRequest(file *os.File, peer unix.Sockaddr) (*endpoint, verbs.ConnParams, error) {
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return nil, verbs.ConnParams{}, err
@@ -222,7 +228,8 @@ func awaitRequest(file *os.File, peer unix.Sockaddr) (*endpoint, verbs.ConnParam
 	var g greeting
 	e := &endpoint{fd: -1, memfd: -1, side: 1}
 	if waitErr := raw.Read(func(fd uintptr) bool {
-		if g, e.memfd, err = readGreeting(int(fd)); err == nil {
+		g, e.memfd, err = readGreeting(int(fd))
+		if err == nil {
 			// The endpoint needs a descriptor that Go's poller does not watch.
 			e.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
 		}
@@ -233,15 +240,30 @@ func awaitRequest(file *os.File, peer unix.Sockaddr) (*endpoint, verbs.ConnParam
 	if err == nil {
 		e.local, e.peerReadDepth = g.dialed, g.params.ReadDepth
 		name, named := strings.CutPrefix(peer.(*unix.SockaddrUnix).Name, dialPrefix)
-		if e.remote, err = netip.ParseAddrPort(name); err != nil || !named || g.kind != greetConnect || e.memfd < 0 {
+		e.remote, err = netip.ParseAddrPort(name)
+		// Another spelling of a name would let a process pass itself off as its holder.
+		if err != nil || !named || name != netip.AddrPortFrom(e.remote.Addr().Unmap().WithZone(""), e.remote.Port()).String() || g.kind != greetConnect || e.memfd < 0 {
 			err = errBadGreeting
 		}
+	}
+	if err == nil {
+		err = l.addZones(e)
 	}
 	if err != nil {
 		_ = e.Destroy()
 		return nil, g.params, err
 	}
 	return e, g.params, nil
+}
+
+// addZones completes the link-local addresses of a request. The names of sockets have no
+// zones, so it may be meant for the same address on another link.
+func (l *listener) addZones(e *endpoint) error {
+	e.local, e.remote = hostaddr.AddZones(e.local, e.remote, l.addr.Addr().Zone())
+	if own := l.addr.Addr().Zone(); own != "" && own != e.local.Addr().Zone() {
+		return fmt.Errorf("the request is for %s, and the listener on %s", e.local, l.addr)
+	}
+	return nil
 }
 
 func (l *listener) Close() error {

@@ -3,7 +3,11 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"os"
+	"sync"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -14,6 +18,9 @@ type qp struct {
 	out  producer
 	in   consumer
 	bell *doorbell
+	// wanted is the size of the message that Holds last refused, or zero.
+	wanted         int
+	will, peerWill []byte
 
 	caps      verbs.Caps
 	cqDepth   int
@@ -30,21 +37,24 @@ type qp struct {
 	// sent counts messages, and peerPosted is the last count seen of the peer's receives.
 	sent, peerPosted uint32
 
-	// The receive queue.
-	recvs  fifo.Queue[verbs.RecvWR]
-	posted uint32
-	views  fifo.Queue[uint32] // the position of each view that is still lent
+	recvs recvQueue
 	// released is the last position written to the control block.
 	released uint32
 
-	// The responder.
-	windows map[uint32]*window
+	// The peer's READs that have not been answered in full.
 	serving fifo.Queue[readRequest]
+
+	// windowsMu guards windows and their fields, because NewWindow and CloseWindow
+	// overlap the other methods. It is held while a window's memory is copied.
+	windowsMu sync.Mutex
+	windows   map[uint32]*window
 }
 
 type work struct {
 	verbs.SendWR
 	number uint32
+	// abandoned says that a READ must leave Buf alone.
+	abandoned bool
 }
 
 type completion struct {
@@ -65,14 +75,14 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 			return err
 		}
 	}
-	if q.out.head != head && (len(sends) > 1 || !sends[0].Quiet) {
+	if len(recvs) > 0 {
+		q.release() // after the sends, which a spinning peer waits for
+	}
+	if q.out.head != head {
 		q.wakePeer()
 	}
-	if len(recvs) > 0 {
-		q.release() // after the sends, which the peer may be waiting for
-	}
 	// A device overruns only if all of this completes before a poll.
-	if q.recvs.Len()+q.unpolled > q.cqDepth {
+	if q.recvs.waiting()+q.unpolled > q.cqDepth {
 		return errors.New("the completion queue can overrun")
 	}
 	return nil
@@ -84,25 +94,24 @@ func (q *qp) postRecvs(recvs []verbs.RecvWR) error {
 	if q.failed {
 		return errFailedQP
 	}
-	if q.recvs.Len()+len(recvs) > q.caps.RecvDepth {
+	if q.recvs.waiting()+len(recvs) > q.caps.RecvDepth {
 		return fmt.Errorf("the receive queue is full: %w", syscall.ENOMEM)
 	}
 	for i := range recvs {
-		q.recvs.Push(recvs[i])
-		if q.views.Len() > 0 {
-			q.views.Pop()
+		q.recvs.post(&recvs[i])
+		if recvs[i].Buf != nil {
+			q.recvs.buffers.Push(recvs[i])
 		}
 	}
-	q.posted += uint32(len(recvs))
-	q.in.ctl.posted.store(q.posted)
+	q.in.ctl.posted.store(q.recvs.posted)
 	return nil
 }
 
 // release gives the peer the part of its ring that is neither unread nor lent.
 func (q *qp) release() {
 	to := q.in.next
-	if q.views.Len() > 0 {
-		to = *q.views.At(0)
+	if r := &q.recvs; r.lent != r.filled {
+		to = r.at(r.lent).start
 	}
 	if to == q.released {
 		return
@@ -127,7 +136,7 @@ func (q *qp) postSend(wr *verbs.SendWR) error {
 		return errFailedQP
 	case int(q.issued-q.retired) == q.caps.SendDepth:
 		return fmt.Errorf("the send queue is full: %w", syscall.ENOMEM)
-	case size == 0, wr.Op == verbs.OpSendInline && size > q.caps.InlineSize,
+	case size == 0 && wr.Op != verbs.OpInvalidate, wr.Op == verbs.OpSendInline && size > q.caps.InlineSize,
 		wr.Op == verbs.OpSend && size > maxMessageSize, wr.Op == verbs.OpRead && q.readDepth == 0:
 		return fmt.Errorf("posting work of %d bytes: %w", size, syscall.EINVAL)
 	}
@@ -135,8 +144,10 @@ func (q *qp) postSend(wr *verbs.SendWR) error {
 	if wr.Signal {
 		q.unpolled++
 	}
-	if q.waiting.Len() > 0 || !q.start(wr, q.issued) {
-		w := work{*wr, q.issued}
+	// An invalidation must not wait for room in the ring, which only the peer's process makes.
+	behind := q.waiting.Len() > 0 && wr.Op != verbs.OpInvalidate
+	if behind || !q.start(wr, q.issued, false) {
+		w := work{SendWR: *wr, number: q.issued}
 		if w.Op == verbs.OpSendInline {
 			w.Buf, w.Tail = append(append(make([]byte, 0, size), w.Buf...), w.Tail...), nil
 		}
@@ -146,18 +157,20 @@ func (q *qp) postSend(wr *verbs.SendWR) error {
 }
 
 // start executes one work request, unless it has to wait.
-func (q *qp) start(wr *verbs.SendWR, number uint32) bool {
+func (q *qp) start(wr *verbs.SendWR, number uint32, abandoned bool) bool {
 	status := verbs.Success
 	switch {
 	case q.failed:
 		status = verbs.Flushed
 	case wr.Op == verbs.OpBind:
 		status = q.bind(wr)
+	case wr.Op == verbs.OpInvalidate:
+		status = q.invalidate(wr.Window.Key)
 	case wr.Op == verbs.OpSend && !permits(wr.Region, wr.Buf, 0),
-		wr.Op == verbs.OpRead && !permits(wr.Region, wr.Buf, verbs.LocalWrite):
+		wr.Op == verbs.OpRead && !abandoned && !permits(wr.Region, wr.Buf, verbs.LocalWrite):
 		status = verbs.LocalProtection
 	case wr.Op == verbs.OpRead:
-		return q.startRead(wr, number)
+		return q.startRead(work{*wr, number, abandoned})
 	case !q.peerReady():
 		status = verbs.RNRRetryExceeded
 	case !q.put(recordSend, wr.Buf, wr.Tail):
@@ -176,16 +189,28 @@ func (q *qp) peerReady() bool {
 	return int32(q.peerPosted-q.sent) > 0
 }
 
-// put adds a record, or else asks the peer to say when there is room.
+// put adds a record, if there is room.
 func (q *qp) put(kind recordKind, a, b []byte) bool {
-	if q.out.put(kind, a, b) {
-		return true
-	}
+	return q.out.put(kind, a, b) || q.askForRoom(len(a)+len(b)) && q.out.put(kind, a, b)
+}
+
+// askForRoom has the peer say when it frees some of the ring, and looks once more.
+func (q *qp) askForRoom(size int) bool {
 	if q.out.ctl.starved.load() == 0 {
 		q.out.ctl.starved.store(1)
 	}
-	return q.out.put(kind, a, b)
+	return q.out.holds(size)
 }
+
+func (q *qp) Holds(size int) bool {
+	q.wanted = 0
+	if q.waiting.Len() > 0 || !q.out.holds(size) && !q.askForRoom(size) {
+		q.wanted = size
+	}
+	return q.wanted == 0
+}
+
+func (q *qp) Wills() (own, peer []byte) { return q.will, q.peerWill }
 
 func (q *qp) complete(wr *verbs.SendWR, number uint32, status verbs.Status) {
 	if status != verbs.Success {
@@ -198,7 +223,7 @@ func (q *qp) complete(wr *verbs.SendWR, number uint32, status verbs.Status) {
 
 // idle is a spinner's whole poll, and so adds to every message's latency.
 func (q *qp) idle() bool {
-	return !q.failed && q.waiting.Len()+q.serving.Len()+q.done.Len()+q.reads.Len() == 0 && q.in.empty()
+	return !q.failed && q.wanted+q.waiting.Len()+q.serving.Len()+q.done.Len()+q.reads.Len() == 0 && q.in.empty()
 }
 
 func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
@@ -212,16 +237,20 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	}
 	if q.waiting.Len()+q.serving.Len() > 0 && err == nil {
 		head := q.out.head
-		for q.waiting.Len() > 0 && q.start(&q.waiting.At(0).SendWR, q.waiting.At(0).number) {
-			q.waiting.Pop()
-		}
+		q.startWaiting()
 		err = q.serve()
 		if q.out.head != head {
 			busy = true
 			q.wakePeer()
 		}
 	}
-	if q.failed = q.failed || err != nil; q.failed {
+	if q.wanted > 0 && q.Holds(q.wanted) {
+		busy = true
+	}
+	if err != nil {
+		q.failed = true
+	}
+	if q.failed {
 		n += q.flush(out[n:])
 	}
 	for ; n < len(out) && q.done.Len() > 0; n++ {
@@ -235,6 +264,16 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 	return n, busy || n > 0, err
 }
 
+func (q *qp) startWaiting() {
+	for q.waiting.Len() > 0 {
+		w := q.waiting.At(0)
+		if !q.start(&w.SendWR, w.number, w.abandoned) {
+			return
+		}
+		q.waiting.Pop()
+	}
+}
+
 // receive takes at most len(out) records, so that a peer cannot keep it busy.
 func (q *qp) receive(out []verbs.Completion) (n int, err error) {
 	for range out {
@@ -246,10 +285,11 @@ func (q *qp) receive(out []verbs.Completion) (n int, err error) {
 			}
 			return n, err
 		case recordSend:
-			if q.recvs.Len() == 0 {
+			if q.recvs.waiting() == 0 {
 				return n, errors.New("the peer sent a message with no receive posted")
 			}
-			out[n] = q.deliver(body, start)
+			q.recvs.fill(&out[n], body, start)
+			q.failed = out[n].Status != verbs.Success
 			n++
 		case recordRead:
 			err = q.takeRequest(body)
@@ -258,26 +298,11 @@ func (q *qp) receive(out []verbs.Completion) (n int, err error) {
 			err = q.takeData(body)
 			q.release()
 		}
-		if err != nil || q.failed {
+		if err != nil || q.failed || q.reads.Len() == 0 && q.in.empty() {
 			return n, err
 		}
 	}
 	return n, nil
-}
-
-func (q *qp) deliver(body []byte, start uint32) verbs.Completion {
-	wr := q.recvs.Pop()
-	c := verbs.Completion{ID: wr.ID}
-	switch {
-	case !permits(wr.Region, wr.Buf, verbs.LocalWrite):
-		c.Status, q.failed = verbs.LocalProtection, true
-	case len(body) > len(wr.Buf):
-		c.Status, q.failed = verbs.LocalLengthError, true
-	default:
-		c.Size, c.View = len(body), body
-		q.views.Push(start)
-	}
-	return c
 }
 
 // flush completes what a failed QP still holds. Receives come only after the
@@ -289,8 +314,8 @@ func (q *qp) flush(out []verbs.Completion) (n int) {
 			q.complete(&w.SendWR, w.number, verbs.Flushed)
 		}
 	}
-	for ; q.done.Len() == 0 && n < len(out) && q.recvs.Len() > 0; n++ {
-		out[n] = verbs.Completion{ID: q.recvs.Pop().ID, Status: verbs.Flushed}
+	for ; q.done.Len() == 0 && n < len(out) && q.recvs.waiting() > 0; n++ {
+		q.recvs.flush(&out[n], q.in.next)
 	}
 	return n
 }
@@ -301,4 +326,25 @@ func (q *qp) Arm() error {
 	return nil
 }
 
-func (q *qp) Trim() { q.out.trim() }
+func (q *qp) Channel() verbs.Channel { return q.bell }
+
+// rung reports whether the peer has answered the last Arm. It may be called at any time.
+func (q *qp) rung() bool { return q.in.ctl.armed.load() == 0 }
+
+func (q *qp) Heartbeat() uint32 {
+	q.out.ctl.beats.store(q.out.ctl.beats.load() + 1)
+	return q.in.ctl.beats.load()
+}
+
+func (q *qp) NeedsTrim() bool { return q.out.needsTrim() }
+
+func (q *qp) Trim(busy bool) {
+	if busy {
+		q.out.tighten()
+		return
+	}
+	q.out.trim(restingExtent)
+	if willSize%os.Getpagesize() == 0 && wordAt(q.will, 0).load() == 0 {
+		_ = unix.Madvise(q.will, unix.MADV_REMOVE)
+	}
+}

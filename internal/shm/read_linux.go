@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -24,51 +26,84 @@ type readRequest struct {
 }
 
 type window struct {
+	key    uint32
 	mem    []byte
 	addr   uint64        // by which the peer knows mem
 	region *verbs.Region // nil until the window is bound
 }
 
 func (q *qp) NewWindow() (*verbs.Window, error) {
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
 	if q.windows == nil {
 		q.windows = map[uint32]*window{}
 	}
 	key := windowKey()
-	for q.windows[key] != nil {
+	for q.windows[windowIndex(key)] != nil {
 		key = windowKey()
 	}
-	q.windows[key] = new(window)
+	q.windows[windowIndex(key)] = &window{key: ^key}
 	return &verbs.Window{Key: key}, nil
 }
 
 func (q *qp) CloseWindow(w *verbs.Window) error {
-	bound := q.windows[w.Key]
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
+	bound := q.windows[windowIndex(w.Key)]
 	if bound == nil {
 		return fmt.Errorf("closing a window twice: %w", syscall.EINVAL)
 	}
 	if bound.region != nil {
 		bound.region.Handle.(*registration).windows.Add(-1)
 	}
-	delete(q.windows, w.Key)
+	delete(q.windows, windowIndex(w.Key))
 	return nil
 }
 
 func (q *qp) CopyWindow(w *verbs.Window) {
-	open := q.windows[w.Key]
-	open.mem = bytes.Clone(open.mem)
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
+	if open := q.windows[windowIndex(w.Key)]; open != nil {
+		open.mem = bytes.Clone(open.mem)
+	}
+}
+
+func (q *qp) AbandonReads(dst []byte) {
+	target := verbs.Region{Mem: dst}
+	for _, queue := range [...]*fifo.Queue[work]{&q.reads, &q.waiting} {
+		for i := range queue.Len() {
+			if w := queue.At(i); w.Op == verbs.OpRead && target.Contains(w.Buf) {
+				w.abandoned = true
+			}
+		}
+	}
 }
 
 func (q *qp) bind(wr *verbs.SendWR) verbs.Status {
-	w := q.windows[wr.Window.Key]
-	if w == nil || w.region != nil || !permits(wr.Region, wr.Buf, verbs.WindowBind) {
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
+	w := q.windows[windowIndex(wr.Window.Key)]
+	if w == nil || w.region != nil || w.key == wr.Window.Key || !permits(wr.Region, wr.Buf, verbs.WindowBind) {
 		return verbs.BindError
 	}
-	w.mem, w.addr, w.region = wr.Buf, verbs.Address(wr.Buf), wr.Region
+	*w = window{wr.Window.Key, wr.Buf, verbs.Address(wr.Buf), wr.Region}
 	wr.Region.Handle.(*registration).windows.Add(1)
 	return verbs.Success
 }
 
-func (q *qp) startRead(wr *verbs.SendWR, number uint32) bool {
+func (q *qp) invalidate(key uint32) verbs.Status {
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
+	w := q.windows[windowIndex(key)]
+	if w == nil || w.region == nil || w.key != key {
+		return verbs.BindError
+	}
+	w.region.Handle.(*registration).windows.Add(-1)
+	*w = window{key: key}
+	return verbs.Success
+}
+
+func (q *qp) startRead(wr work) bool {
 	var request [readRequestSize]byte
 	binary.LittleEndian.PutUint64(request[0:], wr.RemoteAddr)
 	binary.LittleEndian.PutUint32(request[8:], wr.RemoteKey)
@@ -76,7 +111,7 @@ func (q *qp) startRead(wr *verbs.SendWR, number uint32) bool {
 	if q.reads.Len() == q.readDepth || !q.put(recordRead, request[:], nil) {
 		return false
 	}
-	q.reads.Push(work{*wr, number})
+	q.reads.Push(wr)
 	return true
 }
 
@@ -86,9 +121,15 @@ func (q *qp) takeData(piece []byte) error {
 		return errCorrupt
 	}
 	r := q.reads.At(0)
-	if !permits(r.Region, r.Buf, verbs.LocalWrite) {
-		q.endRead(verbs.LocalProtection)
-	} else if r.Buf = r.Buf[copy(r.Buf, piece):]; len(r.Buf) == 0 {
+	if !r.abandoned {
+		if !permits(r.Region, r.Buf, verbs.LocalWrite) {
+			q.endRead(verbs.LocalProtection)
+			return nil
+		}
+		copy(r.Buf, piece)
+	}
+	r.Buf = r.Buf[len(piece):]
+	if len(r.Buf) == 0 {
 		q.endRead(verbs.Success)
 	}
 	return nil
@@ -134,13 +175,14 @@ func (q *qp) serve() error {
 		if !allowed {
 			q.in.ctl.refused.store(uint32(verbs.RemoteAccessError))
 			q.wakePeer()
-			return errors.New("the peer tried to reach memory that was not exposed to it")
+			return verbs.PeerFault(errors.New("the peer tried to reach memory that was not exposed to it"))
 		}
 		if n == 0 {
 			break
 		}
 		r.addr += uint64(n)
-		if r.size -= n; r.size == 0 {
+		r.size -= n
+		if r.size == 0 {
 			q.serving.Pop()
 		}
 	}
@@ -148,9 +190,11 @@ func (q *qp) serve() error {
 }
 
 func (q *qp) servePiece(r *readRequest) (n uint32, allowed bool) {
+	q.windowsMu.Lock()
+	defer q.windowsMu.Unlock()
 	var mem []byte
 	var addr uint64
-	if w := q.windows[r.key]; w != nil {
+	if w := q.windows[windowIndex(r.key)]; w != nil && w.key == r.key {
 		mem, addr = w.mem, w.addr
 	} else if v, ok := readable.Load(r.key); ok {
 		region := v.(*verbs.Region)
@@ -166,7 +210,7 @@ func (q *qp) servePiece(r *readRequest) (n uint32, allowed bool) {
 		return 0, false
 	}
 	n = min(r.size, readPieceSize)
-	if !q.put(recordData, mem[off:][:n], nil) {
+	if !q.put(recordData, race.Snapshot(mem[off:][:n]), nil) {
 		return 0, true
 	}
 	return n, true

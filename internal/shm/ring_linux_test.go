@@ -34,7 +34,7 @@ func newTestRing(t *testing.T, position uint32) *testRing {
 	source := rand.NewChaCha8([32]byte{})
 	r := &testRing{t: t, memfd: fd, out: q.out, random: rand.New(source), noise: make([]byte, 2*maxMessageSize)}
 	_, _ = source.Read(r.noise) // it cannot fail
-	r.out.head, r.out.released = position, position
+	r.out.head, r.out.released, r.out.budget = position, position, &budget{limit: ringSize}
 	r.out.ctl.released.store(position)
 	r.in = consumer{mem: r.out.mem, ctl: r.out.ctl, next: position}
 	return r
@@ -42,7 +42,11 @@ func newTestRing(t *testing.T, position uint32) *testRing {
 
 func (r *testRing) put(size int) bool {
 	body := r.noise[r.random.IntN(maxMessageSize):][:size]
+	promised := r.out.holds(size)
 	ok := r.out.put(recordSend, body[:size/3], body[size/3:])
+	if ok != promised {
+		r.t.Fatalf("holds gave %v and put %v for %d bytes at %#x", promised, ok, size, r.out.head)
+	}
 	if ok {
 		r.pending.Push(body)
 	} else if r.pending.Len() == 0 {
@@ -84,7 +88,8 @@ func TestRingKeepsRecordsThroughWrapsAndTrims(t *testing.T) {
 			}
 		}
 		if r.random.IntN(4) == 0 {
-			r.out.trim()
+			r.out.trim(restingExtent)
+			r.out.budget.limit = ringSize * r.random.Int64N(2)
 		}
 		r.take(r.random.IntN(80))
 	}
@@ -102,7 +107,7 @@ func TestRingFillsToTheBrim(t *testing.T) {
 				t.Fatal("the ring took more than it holds")
 			}
 		}
-		r.out.trim()
+		r.out.trim(restingExtent)
 		r.take(r.pending.Len())
 	}
 }
@@ -124,10 +129,62 @@ func TestTrimGivesPagesBack(t *testing.T) {
 		r.put(maxMessageSize)
 	}
 	busy := r.residentBytes()
-	r.out.trim() // too early to free anything, which must not disarm the next one
+	r.out.trim(restingExtent) // too early to free anything, which must not disarm the next one
 	r.take(r.pending.Len())
-	r.out.trim()
+	r.out.trim(restingExtent)
 	if idle := r.residentBytes(); busy < ringSize/2 || idle > 4*int64(unix.Getpagesize()) {
 		t.Errorf("%d bytes were resident after a burst, and %d after the trim", busy, idle)
+	}
+}
+
+func TestResidentMemoryFollowsTheBytesInFlight(t *testing.T) {
+	for _, size := range []int{1 << 10, 4 << 10, 16 << 10, 64 << 10} {
+		const others = ringSize / 4 // what other rings hold
+		r := newTestRing(t, 0)
+		r.out.budget.resident.Add(others)
+		for range 100 {
+			r.put(size)
+			r.take(1)
+		}
+		most := int64(max(leastWrap, size)+size) + 3*int64(pageSize)
+		if got, counted := r.residentBytes(), r.out.budget.resident.Load()-others; got > most || got > counted+int64(pageSize) {
+			t.Errorf("one record of %d bytes at a time keeps %d resident, and %d are counted", size, got, counted)
+		}
+	}
+}
+
+func TestSpentBudgetKeepsARingSmall(t *testing.T) {
+	const size = 64 << 10
+	r := newTestRing(t, 0)
+	r.out.budget.limit = 0
+	for range 100 {
+		for r.put(size) {
+			continue
+		}
+		r.take(1)
+	}
+	if got := r.residentBytes(); got > 3*size {
+		t.Errorf("%d bytes are resident", got)
+	}
+	r.take(r.pending.Len())
+	r.out.trim(restingExtent)
+	if got := r.out.budget.resident.Load(); got != int64(restingExtent) {
+		t.Errorf("%d bytes count as resident after a trim", got)
+	}
+}
+
+func TestRingInUseShrinksAfterABurst(t *testing.T) {
+	const size = 64 << 10
+	r := newTestRing(t, 0)
+	for range 20 {
+		r.put(size)
+	}
+	for range 20 {
+		r.take(20)
+		r.out.tighten()
+		r.put(size)
+	}
+	if got := r.residentBytes(); got > 2*size+4*int64(pageSize) {
+		t.Errorf("%d bytes are resident", got)
 	}
 }

@@ -11,10 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The layout of a segment: a control block for each ring, and then the rings.
+// The layout of a segment: a control block and a will for each ring, and then the rings.
 // Ring 0 leads from the dialer to the listener.
 const (
-	controlSize = 512
+	controlSize          = 512
+	willOffset, willSize = 8 << 10, 28 << 10
 	// ringOffset is a multiple of every page size that Linux has.
 	ringOffset  = 64 << 10
 	ringSize    = 2 << 20
@@ -50,10 +51,15 @@ type control struct {
 	armed    word // the consumer wants the doorbell rung
 	starved  word // the producer waits for room
 	refused  word // the status with which the consumer failed a request
+	beats    word // counts the producer's heartbeats
 }
 
 func controlOf(segment []byte, ring int) *control {
 	return (*control)(unsafe.Pointer(&segment[ring*controlSize]))
+}
+
+func willOf(segment []byte, ring int) []byte {
+	return segment[willOffset+ring*willSize:][:willSize:willSize]
 }
 
 func ringOf(segment []byte, ring int) []byte {
@@ -67,7 +73,8 @@ func createSegment() (int, error) {
 	if err != nil {
 		return -1, sysError("memfd_create", err)
 	}
-	if err = unix.Ftruncate(fd, segmentSize); err == nil {
+	err = unix.Ftruncate(fd, segmentSize)
+	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
 	}
 	if err != nil {

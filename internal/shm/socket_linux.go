@@ -8,10 +8,11 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
-	"sync/atomic"
 
+	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // The abstract socket names of a listener and a dialer end in their addresses.
@@ -61,25 +62,39 @@ func sysError(call string, err error) error {
 	return os.NewSyscallError(call, err)
 }
 
-// procNumbers reads the numbers in a file under /proc, or returns the fallback.
-func procNumbers(path string, fallback ...int) []int {
-	text, _ := os.ReadFile(path)
+// A procNumbers is the numbers in a file under /proc.
+type procNumbers struct {
+	path     string
+	fallback []int
+	known    atomic.Pointer[[]int]
+}
+
+// get does not remember the fallback, since a read may fail for want of a descriptor.
+func (p *procNumbers) get() []int {
+	if known := p.known.Load(); known != nil {
+		return *known
+	}
+	text, _ := os.ReadFile(p.path)
 	var numbers []int
 	for _, field := range strings.Fields(string(text)) {
 		if n, err := strconv.Atoi(field); err == nil {
 			numbers = append(numbers, n)
 		}
 	}
-	if len(numbers) != len(fallback) {
-		return fallback
+	if len(numbers) != len(p.fallback) {
+		return p.fallback
 	}
+	p.known.Store(&numbers)
 	return numbers
 }
 
 var (
-	overflowUID    = sync.OnceValue(func() int { return procNumbers("/proc/sys/kernel/overflowuid", 65534)[0] })
-	ephemeralPorts = sync.OnceValue(func() []int { return procNumbers("/proc/sys/net/ipv4/ip_local_port_range", 32768, 60999) })
+	overflowUIDFile    = procNumbers{path: "/proc/sys/kernel/overflowuid", fallback: []int{65534}}
+	ephemeralPortsFile = procNumbers{path: "/proc/sys/net/ipv4/ip_local_port_range", fallback: []int{32768, 60999}}
 )
+
+func overflowUID() int      { return overflowUIDFile.get()[0] }
+func ephemeralPorts() []int { return ephemeralPortsFile.get() }
 
 // checkUser refuses the user that every user without a mapping appears as.
 func checkUser() error {
@@ -90,15 +105,16 @@ func checkUser() error {
 }
 
 // checkPeer is needed because anyone can bind an abstract name, or connect to one.
+// gVisor may answer with the caller's own user, so there its sandbox is the only boundary.
 func checkPeer(fd int) error {
 	cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
 		return sysError("getsockopt", err)
 	}
 	if uid := os.Geteuid(); int(cred.Uid) != uid {
-		return fmt.Errorf("%w: the peer runs as uid %d and this process as uid %d; shm joins only processes of one user", unix.EACCES, cred.Uid, uid)
+		return verbs.OtherUser{Own: uid, Peer: int(cred.Uid)}
 	}
-	return nil
+	return checkUser()
 }
 
 // bindDialer gives a dialer its own port. It prefers one that TCP would not
@@ -120,33 +136,4 @@ func bindDialer(fd int, addr netip.AddrPort) (netip.AddrPort, error) {
 		}
 	}
 	return addr, fmt.Errorf("%w: every shm port of %s is taken; close connections or dial from another address", unix.EADDRNOTAVAIL, addr.Addr())
-}
-
-// A doorbell wakes the peer by a byte on the socket. Its owner serialises it.
-type doorbell struct {
-	fd int
-	// unread is the most bytes that an honest peer can have left in the socket.
-	unread int
-	// greeted says that the socket holds no greeting, which a drain would eat.
-	// It alone may be set at any time.
-	greeted atomic.Bool
-}
-
-// drainEvery saves a system call for most wake-ups: the socket is watched for
-// new bytes, whether or not old ones are there, and it holds some hundreds.
-const drainEvery = 16
-
-var bellByte = []byte{0}
-
-// ring ignores failure. A full socket has woken the peer already, and a closed
-// one is noticed by the watch.
-func (d *doorbell) ring() { _ = unix.Sendto(d.fd, bellByte, unix.MSG_NOSIGNAL, nil) }
-
-// expect makes room for the peer to ring once more.
-func (d *doorbell) expect() {
-	if d.unread++; d.unread >= drainEvery && d.greeted.Load() {
-		var discard [2 * drainEvery]byte
-		_, _ = unix.Read(d.fd, discard[:])
-		d.unread = 0
-	}
 }

@@ -13,3 +13,6 @@ import (
 func Open() (verbs.Provider, error) {
 	return nil, fmt.Errorf("%w: the shm transport needs Linux", errors.ErrUnsupported)
 }
+
+// OpenForTies is as Open.
+func OpenForTies() (verbs.Provider, error) { return Open() }

@@ -1,118 +1,71 @@
 package stream
 
 import (
-	"fmt"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/coarse"
-	"github.com/sluice-rdma/sluice/internal/rcqp"
+	"github.com/sluice-rdma/sluice/internal/link"
 )
 
 // Nothing probes an idle RC connection, and the device of a frozen process still
-// acknowledges. So the timeout is cut into steps: after pingSteps without a frame
-// the peer is pinged, and after deadSteps it is dropped. Steps are counted rather
-// than timed, so that a pause of this process is not held against the peer.
+// acknowledges. So the liveness timeout is cut into steps: after pingSteps without a
+// sign of life the peer is pinged, and after deadSteps it is dropped. Steps are counted
+// rather than timed, so that a pause of this process is not held against the peer.
 const (
-	stepsPerTimeout = 6
+	// StepsPerTimeout is how often in one liveness timeout Step is to be called.
+	StepsPerTimeout = 6
 	pingSteps       = 2
 	deadSteps       = 5
 
-	// DefaultLiveness is the timeout, unless it is configured.
-	DefaultLiveness = 30 * time.Second
-	// MinLiveness keeps an honest peer's pings far below maxEmptyRate.
-	MinLiveness = 60 * time.Millisecond
 	// maxEmptyRate is how many frames in a second may come with no data moving
 	// in either direction.
 	maxEmptyRate = 2048
 )
 
 type liveness struct {
-	// probe is the current one, or nil. Others end at their next tick.
-	probe   *probe
-	timeout time.Duration
+	// signs is the count that the last step saw, and silent the steps since it changed.
+	signs  uint64
+	silent int
 	// empty counts the frames since data last moved or since emptySince.
 	empty      int
-	emptySince time.Time
+	emptySince time.Duration
 }
 
-func (l *liveness) countEmpty() error {
-	switch l.empty++; l.empty {
-	case maxEmptyRate / 2:
-		l.emptySince = time.Now()
-	case maxEmptyRate/2 + maxEmptyRate:
-		if l.empty = 0; time.Since(l.emptySince) < time.Second {
-			return rcqp.Violation("it floods the connection with empty frames")
-		}
+// RestartLiveness forgets the silence so far. The next step is a partial one, and
+// does not count.
+func (s *Stream) RestartLiveness() { s.live.silent = -1 }
+
+// Ping makes the next frame ask for an answer.
+func (s *Stream) Ping() { s.due |= flagPing }
+
+// Unanswered returns how many steps ago the peer was pinged, with no sign of life since.
+func (s *Stream) Unanswered() int { return max(0, s.live.silent-pingSteps) }
+
+// Step takes a number that changes with every sign of life from the peer, and reports
+// whether the peer still counts as alive. A frame may be owed afterwards.
+func (s *Stream) Step(signs uint64) (alive bool) {
+	l := &s.live
+	l.silent++
+	if signs != l.signs {
+		l.signs, l.silent = signs, 0
+	}
+	if l.silent == pingSteps {
+		s.Ping()
+	}
+	return l.silent < deadSteps
+}
+
+// Progressed notes that the connection has done useful work.
+func (s *Stream) Progressed() { s.live.empty = 0 }
+
+// EmptyArrived counts a frame with no payload, and fails if there is a flood of them.
+func (s *Stream) EmptyArrived(now time.Duration) error {
+	l := &s.live
+	if l.empty == 0 || now-l.emptySince >= time.Second {
+		l.empty, l.emptySince = 0, now
+	}
+	l.empty++
+	if l.empty > maxEmptyRate {
+		return link.Violation("it floods the connection with empty frames")
 	}
 	return nil
-}
-
-type probe struct {
-	s       *Stream
-	timeout time.Duration
-	clock   *coarse.Clock
-	// These are the frames received and sent by the last step, and the steps since each.
-	frames, sent uint64
-	silent, mute int
-}
-
-// SetKeepAlive turns liveness on or off. A timeout of zero leaves it as it is.
-func (s *Stream) SetKeepAlive(on bool, timeout time.Duration) error {
-	return s.locked(func() { s.watchPeer(on, timeout) })
-}
-
-// SetLiveness changes the timeout, unless it is zero.
-func (s *Stream) SetLiveness(timeout time.Duration) error {
-	return s.locked(func() { s.watchPeer(s.live.probe != nil, timeout) })
-}
-
-func (s *Stream) watchPeer(on bool, timeout time.Duration) {
-	l := &s.live
-	if timeout > 0 {
-		l.timeout = max(timeout, MinLiveness).Truncate(time.Millisecond)
-	}
-	if !on {
-		l.probe = nil
-	} else if l.probe == nil || l.probe.timeout != l.timeout {
-		// The first step is a partial one, so it does not count.
-		l.probe = &probe{s: s, timeout: l.timeout, clock: coarse.Every(l.timeout / stepsPerTimeout), silent: -1}
-		l.probe.clock.Next(l.probe)
-	}
-}
-
-func (p *probe) Tick() {
-	s := p.s
-	s.q.Lock()
-	defer s.q.Unlock()
-	if s.live.probe != p {
-		return
-	}
-	if p.silent == deadSteps-1 || s.q.Whispers() {
-		s.q.Poll() // the answer may be waiting
-	}
-	if s.q.Err() != nil {
-		return
-	}
-	p.silent++
-	counters := s.q.Counters()
-	if counters.FramesReceived != p.frames {
-		p.frames, p.silent = counters.FramesReceived, 0
-	}
-	// A sign of life at every other step spares the peer its pings.
-	if p.mute++; counters.FramesSent != p.sent {
-		p.mute = 1
-	} else if p.mute >= pingSteps {
-		s.q.Whisper()
-		p.mute = 0
-	}
-	p.sent = s.q.Counters().FramesSent
-	switch p.silent {
-	case pingSteps:
-		s.due |= flagPing
-		s.q.Pump()
-	case deadSteps:
-		s.q.Fail(rcqp.Reset(fmt.Errorf("the peer did not answer within the liveness timeout of %v; its process is frozen, or its host or the link is down", p.timeout)))
-		return
-	}
-	p.clock.Next(p)
 }

@@ -1,205 +1,125 @@
-// Package stream is a byte stream with TCP's behaviour on one queue pair: the
-// byte window, deadlines, closing and liveness. Package conn wraps its errors.
+// Package stream holds the rules of a byte stream with TCP's behaviour: the byte
+// window, the bytes that wait on the heap, the close states and liveness.
+//
+// A Stream is passive. It has no lock or timer and does no I/O. Its owner tells it of
+// each frame that arrives or goes, and asks what the next header must say.
 package stream
 
-import (
-	"net"
-	"sync"
-	"time"
-
-	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/rcqp"
-)
+import "github.com/sluice-rdma/sluice/internal/link"
 
 // The signals of a stream. docs/protocol.md says what each means.
 const (
-	flagPing = rcqp.FirstUserFlag << iota
+	flagPing = link.FirstUserFlag << iota
 	flagPong
 	flagFin
 	flagClose
 	flagUnread
 	flagCloseAck
+
+	// NextFlag is the first that a stream leaves free.
+	NextFlag
+	// EndFlags are those of a frame that can change the close state.
+	EndFlags = flagFin | flagClose | flagCloseAck
+
+	closeFlags = flagFin | flagClose | flagUnread
+)
+
+// MinWindow and MaxWindow bound a stream's byte window.
+const (
+	MinWindow = 1 << 10
+	MaxWindow = 1 << 30
 )
 
 // Config holds a stream's settings, with the defaults filled in.
 type Config struct {
+	// Window is how many unread bytes the peer may send.
 	Window int
-	// Liveness is how long the peer may be silent. Negative turns it off.
-	Liveness     time.Duration
-	CloseTimeout time.Duration
-	// Lost, if set, is told why a connection ended other than by a Close. It is
-	// called on a goroutine of its own.
-	Lost func(error)
+	// Unit is a size that the peer must be able to send whole, or zero.
+	Unit int
+	// Budget counts the unread bytes of all the streams that share it.
+	Budget *Budget
 }
 
-// A Stream is safe for concurrent use. Its QP's lock guards every field.
+// A Stream is one end of a stream.
 type Stream struct {
-	q   *rcqp.QP
-	cfg Config
-	// turn is signalled when a Read or a Write ends, for the next in line.
-	turn sync.Cond
-
 	in   inbound
 	out  outbound
 	end  ending
 	live liveness
 	// due holds the signals for the next frame.
-	due rcqp.Flags
+	due link.Flags
 }
 
-// A side is what reading and writing have in common.
-type side struct {
-	// busy says that a call is under way. Others wait for their turn, so that
-	// writes do not interleave.
-	busy     bool
-	queued   int
-	waiter   rcqp.Waiter
-	deadline deadline
+// New returns a stream whose handshake granted cfg.FirstWindow and was granted peerWindow.
+func New(cfg Config, peerWindow int) Stream {
+	return Stream{in: newInbound(cfg), out: outbound{limit: uint64(peerWindow)}}
 }
 
-// New starts a stream on link, whose handshake offered FirstWindow(cfg.Window).
-func New(link *cm.Link, cfg Config) *Stream {
-	s := &Stream{q: link.QP, cfg: cfg}
-	s.turn.L = s.q
-	s.in.window, s.in.limit = uint64(cfg.Window), uint64(FirstWindow(cfg.Window))
-	s.out.limit = uint64(link.Window)
-	s.end.linger, s.live.timeout = cfg.CloseTimeout, DefaultLiveness
-	s.q.Lock()
-	defer s.q.Unlock()
-	s.q.Start((*user)(s), link.Peer, link.Dialer)
-	s.watchPeer(cfg.Liveness > 0, cfg.Liveness)
-	return s
-}
-
-// QP returns the queue pair, for READs.
-func (s *Stream) QP() *rcqp.QP { return s.q }
-
-func (s *Stream) enter(d *side) {
-	s.q.Lock()
-	for d.busy {
-		d.queued++
-		s.turn.Wait()
-		d.queued--
-	}
-	d.busy = true
-}
-
-func (s *Stream) leave(d *side) {
-	if d.busy = false; d.queued > 0 {
-		s.turn.Broadcast()
-	}
-	s.q.Unlock()
-}
-
-// locked runs f under the lock, unless the stream is closed.
-func (s *Stream) locked(f func()) error {
-	s.q.Lock()
-	defer s.q.Unlock()
-	if s.end.closed {
-		return net.ErrClosed
-	}
-	f()
-	return nil
-}
-
-// CheckOpen fails after Close.
-func (s *Stream) CheckOpen() error { return s.locked(func() {}) }
-
-// Counters count what a stream and its QP have done.
-type Counters struct {
-	rcqp.Counters
-	BytesRead, BytesWritten uint64
-	// These bytes were copied once more: to wait for a slow reader, or for a frame.
-	BytesSpilled, BytesStaged uint64
-	// WindowStalls counts the Writes that waited for the peer's application.
-	WindowStalls uint64
-}
-
-// Counters returns the counts so far.
-func (s *Stream) Counters() Counters {
-	s.q.Lock()
-	defer s.q.Unlock()
-	return Counters{s.q.Counters(), s.in.consumed - s.in.discarded, s.out.accepted, s.in.spilled, s.out.stagedBytes, s.out.stalls}
-}
-
-// user is the Stream as its QP sees it.
-type user Stream
-
-func (u *user) Arrived(flags rcqp.Flags, window uint32, size int) error {
-	s := (*Stream)(u)
-	if err := s.windowGranted(window); err != nil {
+// Arrived takes in a frame with size bytes of the stream. An error ends the
+// connection, and those bytes do not count.
+func (s *Stream) Arrived(flags link.Flags, window uint32, size int) error {
+	if err := s.out.granted(window); err != nil {
 		return err
+	}
+	return s.ArrivedLate(flags, size)
+}
+
+// ArrivedLate is Arrived for a Will, which grants nothing.
+func (s *Stream) ArrivedLate(flags link.Flags, size int) error {
+	if flags&flagCloseAck != 0 && !s.Closed() {
+		return link.Violation("it acknowledged a close that was not sent")
 	}
 	if size > 0 {
 		if err := s.dataArrived(size); err != nil {
 			return err
 		}
-	} else if err := s.live.countEmpty(); err != nil {
-		return err
 	}
 	if flags&flagPing != 0 {
 		s.due |= flagPong
 	}
-	if flags&(flagFin|flagClose|flagCloseAck) != 0 {
+	if flags&EndFlags != 0 {
 		return s.endArrived(flags)
 	}
 	return nil
 }
 
-// Window grants nothing in a whisper, which a waiting writer would not see.
-func (u *user) Window(whisper bool) uint32 {
-	if whisper {
-		return uint32(u.in.limit)
-	}
-	return u.in.grant()
+// A Header is what the stream has to say in a frame.
+type Header struct {
+	Flags link.Flags
+	// Last holds the signals that go only with the last of the buffered bytes, or after them.
+	Last   link.Flags
+	Window uint32
 }
 
-func (u *user) Pump() (backlog bool) {
-	s := (*Stream)(u)
-	if s.in.discard {
-		s.discardInput()
-	}
-	if len(s.out.staged)+len(s.out.pending) > 0 {
-		s.sendData()
-	}
-	if len(s.out.staged) == 0 {
-		s.due, s.end.due = s.due|s.end.due, 0
-	}
-	if s.due != 0 || s.in.grantDue() {
-		s.send(nil)
-	}
-	return len(s.out.staged) > 0 || s.due != 0
+// Header returns that of the next frame.
+func (s *Stream) Header() Header {
+	limit, _ := s.in.wanted()
+	return Header{s.due, s.end.due, uint32(max(s.in.limit, limit))}
 }
 
-// send sends one frame, with the signals that are due.
-func (s *Stream) send(payload []byte) (int, bool) {
-	n, ok := s.q.Send(s.due, payload)
-	if ok {
-		s.due = 0
-	}
-	return n, ok
+// HeaderSent notes that a frame has gone with h.
+func (s *Stream) HeaderSent(h Header) {
+	s.due, s.end.due = 0, s.end.due&^h.Last
+	s.in.limit += uint64(h.Window - uint32(s.in.limit))
 }
 
-func (u *user) Spill(force bool) {
-	if force || !u.in.busy {
-		(*Stream)(u).spill()
-	}
+// OwesFrame reports whether a signal or a grant is worth a frame of its own.
+func (s *Stream) OwesFrame() bool {
+	return s.due != 0 || s.end.due != 0 && len(s.out.buffered) == 0 || s.in.grantDue()
 }
 
-func (u *user) Failed(err error) {
-	s := (*Stream)(u)
-	// A frame that broke the protocol was counted, and not kept.
-	s.in.arrived = s.in.consumed + uint64(s.in.backlog.size)
-	s.dropStaged()
-	s.inputEnded()
-	s.wakeAll()
-	if s.cfg.Lost != nil && !s.end.closed && !s.end.peerClosed {
-		go s.cfg.Lost(err)
-	}
+// Backlog reports whether something waits to be sent that no further call of the
+// application would send.
+func (s *Stream) Backlog() bool { return len(s.out.buffered) > 0 || s.due|s.end.due != 0 }
+
+// Counters count a stream's bytes.
+type Counters struct {
+	BytesRead, BytesWritten uint64
+	// These bytes were copied once more: to wait for a slow reader, or for a frame.
+	BytesCopiedOut, BytesBuffered uint64
 }
 
-func (s *Stream) wakeAll() {
-	s.q.Wake(&s.in.waiter)
-	s.q.Wake(&s.out.waiter)
-	s.q.Wake(&s.end.waiter)
+// Counters returns the counts so far.
+func (s *Stream) Counters() Counters {
+	return Counters{s.in.consumed - s.in.discarded, s.out.accepted, s.in.copiedOut, s.out.everBuffered}
 }

@@ -1,155 +1,164 @@
-package stream_test
+package stream
 
 import (
 	"errors"
 	"io"
-	"math/rand/v2"
-	"net/netip"
+	"net"
 	"syscall"
 	"testing"
 	"time"
 
-	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/cm"
-	"github.com/sluice-rdma/sluice/internal/faulty"
-	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/rcqp"
-	"github.com/sluice-rdma/sluice/internal/stream"
-	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/link"
 )
 
-// misinformed dials a listener, and starts a stream that believes what lie makes
-// of the listener's handshake.
-func misinformed(t *testing.T, lie func(*cm.Link)) (s *stream.Stream, honest *conn.Conn) {
-	fabric := testenv.Current()
-	l, err := conn.Listen(fabric.Network, fabric.AnyPort())
-	if err != nil {
-		t.Fatal(err)
+const peerWindow = 1 << 20
+
+func newStream(cfg Config) *Stream {
+	if cfg.Budget == nil {
+		cfg.Budget = NewBudget(1 << 30)
 	}
-	defer l.Close()
-	link, err := cm.Dial(t.Context(), netip.AddrPort{}, netip.MustParseAddrPort(l.Addr().String()), cm.Config{
-		Provider: faulty.Wrap(fabric.Provider(t), faulty.Profile{InlineLimit: 48}), Window: stream.FirstWindow(1 << 20),
-		Queues: rcqp.Config{RecvDepth: 16, SendDepth: 16, Pool: pool.Default()},
-	})
-	if err != nil {
-		t.Fatal(err)
-	}
-	lie(link)
-	s = stream.New(link, stream.Config{Window: 1 << 20, Liveness: testenv.Patience, CloseTimeout: testenv.Patience})
-	c, err := l.Accept()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _, _ = s.Close(), c.Close() })
-	_ = s.SetDeadline(time.Now().Add(testenv.Patience))
-	return s, c.(*conn.Conn)
+	s := New(cfg, peerWindow)
+	return &s
 }
 
-func TestWrongHandshakeCostsOnlyTheConnection(t *testing.T) {
-	for name, lie := range map[string]func(*cm.Link){
-		"receives larger than any buffer": func(l *cm.Link) { l.Peer.SmallSize, l.Peer.LargeSize = 1<<20, 1<<20 },
-		"a window that is taken back":     func(l *cm.Link) { l.Window = 64 << 20 },
+func arrive(t *testing.T, s *Stream, flags link.Flags, size int) {
+	t.Helper()
+	if err := s.Arrived(flags, peerWindow, size); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// grant sends the frame that is owed, if any, and returns how much the peer may then send.
+func grant(s *Stream) int {
+	if s.OwesFrame() {
+		s.HeaderSent(s.Header())
+	}
+	return int(s.in.limit - s.in.arrived)
+}
+
+// flood fills the window for as long as it opens, with nobody reading.
+func flood(t *testing.T, s *Stream) {
+	for room := grant(s); room > 0; room = grant(s) {
+		arrive(t, s, 0, room)
+		s.CopyOut(make([]byte, room))
+	}
+}
+
+func TestStalledReadersLeaveEachStreamItsShare(t *testing.T) {
+	const limit = 8 << 20
+	cfg := Config{Window: 4 << 20, Budget: NewBudget(limit)}
+	var streams []*Stream
+	for n := 1; n <= 200; n++ {
+		s := newStream(cfg)
+		flood(t, s)
+		streams = append(streams, s)
+		share := min(cfg.Window, max(firstWindow, limit/n))
+		if held := s.Unread(); held > share || held < share/2 {
+			t.Fatalf("stream %d holds %d bytes, and its share is %d", n, held, share)
+		}
+	}
+	last := streams[len(streams)-1]
+	for _, s := range streams[:len(streams)-1] {
+		s.Discard()
+	}
+	flood(t, last)
+	if got, holders := last.Unread(), cfg.Budget.holders.Load(); got < cfg.Window*3/4 || holders != 1 {
+		t.Errorf("with the budget free again, a stream holds %d bytes, and %d count as holders", got, holders)
+	}
+}
+
+func TestAUnitAlwaysComesToFit(t *testing.T) {
+	const unit = 300 << 10
+	s := newStream(Config{Window: MinWindow, Unit: unit, Budget: NewBudget(0)})
+	newStream(Config{Budget: s.in.heap.budget}).CopyOut(make([]byte, 1)) // memory is short
+	for size := 1; size <= unit; size += 997 {
+		if room := grant(s); room < unit {
+			t.Fatalf("with nothing unread, the peer may send %d bytes", room)
+		}
+		arrive(t, s, 0, size)
+		s.Consume(size)
+	}
+}
+
+func TestCloseStates(t *testing.T) {
+	const closing = flagFin | flagClose
+	for name, c := range map[string]struct {
+		frames      []link.Flags
+		read, write error
+	}{
+		"open":                     {nil, nil, nil},
+		"finished":                 {[]link.Flags{flagFin}, io.EOF, nil},
+		"closed":                   {[]link.Flags{closing}, io.EOF, syscall.EPIPE},
+		"closed with unread bytes": {[]link.Flags{closing | flagUnread}, syscall.ECONNRESET, syscall.ECONNRESET},
+		"finished, and then that":  {[]link.Flags{flagFin, closing | flagUnread}, io.EOF, syscall.ECONNRESET},
+		"closed, and finished too": {[]link.Flags{closing, flagFin}, io.EOF, syscall.EPIPE},
 	} {
-		t.Run(name, func(t *testing.T) {
-			s, _ := misinformed(t, lie)
-			var err error
-			for block := make([]byte, 1<<20); err == nil; {
-				_, err = s.Write(block)
-			}
-			if !errors.Is(err, syscall.ECONNRESET) {
-				t.Errorf("got %v, want a reset", err)
-			}
-		})
-	}
-}
-
-// On shm, small messages wrap the ring early, and what follows has room only once
-// the peer's library has posted its receives again.
-func TestWriteNeedsNoReadAfterSmallMessages(t *testing.T) {
-	step := 1
-	if testenv.InVM() {
-		step = 40
-	}
-	for messages := 40; messages < 120; messages += step {
-		a, b := pair(t, testenv.Current().Provider(t))
-		for _, s := range []*stream.Stream{a, b} {
-			_ = s.SetKeepAlive(false, 0) // a ping would free it
-			_ = s.SetDeadline(time.Now().Add(testenv.Patience))
+		s := newStream(Config{Window: MinWindow})
+		for _, flags := range c.frames {
+			arrive(t, s, flags, 0)
 		}
-		buf := make([]byte, 100<<10)
-		for range messages {
-			if _, err := a.Write(buf[:40]); err != nil {
-				t.Fatal(err)
-			}
-			if _, err := io.ReadFull(b, buf[:40]); err != nil {
-				t.Fatal(err)
-			}
+		if !errors.Is(s.InputEnd(), c.read) || !errors.Is(s.OutputEnd(), c.write) || s.Writable() != (c.write == nil) {
+			t.Errorf("%s: reads end with %v, and writes with %v", name, s.InputEnd(), s.OutputEnd())
 		}
-		for _, size := range []int{40, len(buf)} {
-			if n, err := a.Write(buf[:size]); err != nil {
-				t.Fatalf("after %d messages, wrote %d bytes: %v", messages, n, err)
-			}
+		if flags := s.Header().Flags; (flags == flagCloseAck) != s.PeerClosed() {
+			t.Errorf("%s: the next frame has flags %#x", name, flags)
 		}
 	}
 }
 
-// The listener's end neither pings nor polls, so a whisper that it had to see
-// would hold the exchange up for ever.
-func TestWhispersHoldNothingUp(t *testing.T) {
-	a, b := pair(t, testenv.Current().Provider(t))
-	if !a.QP().Whispers() {
-		t.Skip("the device has none")
+func TestCloseFollowsTheBufferedBytes(t *testing.T) {
+	s := newStream(Config{Window: MinWindow})
+	arrive(t, s, 0, 1)
+	if !s.Buffer(nil, []byte("last")) || !s.Close(true) {
+		t.Fatal("the write or the close was refused")
 	}
-	for _, s := range []*stream.Stream{a, b} {
-		_, _ = s.SetKeepAlive(false, 0), s.SetDeadline(time.Now().Add(testenv.Patience))
+	if flags := s.Header().Flags; flags != 0 || s.OwesFrame() {
+		t.Errorf("flags %#x overtake the bytes", flags)
 	}
-	whisper := func(s *stream.Stream) {
-		s.QP().Lock()
-		defer s.QP().Unlock()
-		s.QP().Whisper()
+	s.SentBuffered(4)
+	if flags := s.Header().Last; flags != flagFin|flagClose|flagUnread {
+		t.Errorf("the close has flags %#x", flags)
 	}
-	r, buf := rand.New(rand.NewPCG(1, 0)), make([]byte, 40)
-	for range 2000 {
-		ends := pick(r, [2]*stream.Stream{a, b}, [2]*stream.Stream{b, a})
-		count, written := r.IntN(len(buf)), make(chan error)
-		go func() {
-			var err error
-			for i := 0; i < count && err == nil; i++ {
-				_, err = ends[0].Write([]byte{0})
-			}
-			written <- err
-		}()
-		for range r.IntN(20) {
-			whisper(pick(r, a, b))
+	if err := s.Arrived(flagCloseAck, peerWindow, 0); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("the answer gave %v", err)
+	}
+}
+
+func TestLivenessSteps(t *testing.T) {
+	s := newStream(Config{Window: MinWindow})
+	s.RestartLiveness()
+	// The peer pauses for half the timeout, answers, and then falls silent for good.
+	signs := []uint64{0, 0, 0, 0, 1, 1, 1, 1, 1, 1}
+	for step, n := range signs {
+		alive := s.Step(n)
+		flags := s.Header().Flags
+		s.HeaderSent(s.Header())
+		if alive != (step < len(signs)-1) || (flags == flagPing) != (step == 2 || step == 6) {
+			t.Errorf("step %d: alive is %t, and the flags %#x", step, alive, flags)
 		}
-		_, err := io.ReadFull(ends[1], buf[:count])
-		check(t, errors.Join(err, <-written))
 	}
 }
 
-func TestWhisperGrantsNoWindow(t *testing.T) {
-	a, b := pair(t, testenv.Current().Provider(t))
-	for _, s := range []*stream.Stream{a, b} {
-		_, _ = s.SetKeepAlive(false, 0), s.SetDeadline(time.Now().Add(testenv.Patience))
-	}
-	// Each Read frees too little for a frame of its own, and a whisper follows it.
-	check(t, b.SetWindow(16<<10))
-	written := make(chan error)
-	go func() { written <- errorOf(a.Write(make([]byte, 200<<10))) }()
-	for range 200 {
-		check(t, errorOf(io.ReadFull(b, make([]byte, 1<<10))))
-		b.QP().Lock()
-		b.QP().Whisper()
-		b.QP().Unlock()
-	}
-	check(t, <-written)
-}
-
-func TestWholeWindowOpensWithNobodyReading(t *testing.T) {
-	for window := 129 << 10; window < 300<<10; window += 14 << 10 {
-		l := listen(t, conn.ListenConfig{Config: conn.Config{WindowSize: window, LivenessTimeout: -1}})
-		c, err := (&conn.Dialer{Config: conn.Config{LivenessTimeout: -1}}).Dial(testenv.Current().Network, l.Addr().String())
-		check(t, err)
-		check(t, errors.Join(c.SetDeadline(time.Now().Add(testenv.Patience)), errorOf(c.Write(make([]byte, window))), c.Close()))
+func TestFloodOfEmptyFrames(t *testing.T) {
+	for name, c := range map[string]struct {
+		gap       time.Duration
+		dataEvery int
+		flood     bool
+	}{
+		"fast":           {100 * time.Microsecond, 1 << 30, true},
+		"slow":           {time.Millisecond, 1 << 30, false},
+		"fast with data": {100 * time.Microsecond, 1000, false},
+	} {
+		s := newStream(Config{Window: MinWindow})
+		var err error
+		for i := 1; i < 3*maxEmptyRate && err == nil; i++ {
+			if i%c.dataEvery == 0 {
+				arrive(t, s, 0, 1)
+			}
+			err = s.EmptyArrived(time.Duration(i) * c.gap)
+		}
+		if (err != nil) != c.flood {
+			t.Errorf("%s: got %v", name, err)
+		}
 	}
 }

@@ -15,8 +15,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // Main is for TestMain. It runs the tests, fails the run if they leave anything
@@ -112,21 +112,23 @@ var openLastingDescriptors = sync.OnceValue(func() error {
 	if err := errors.Join(r.Close(), w.Close()); err != nil || !InVM() {
 		return err
 	}
-	p, err := backend.RDMA(context.Background())
-	if err != nil {
-		return err
-	}
-	addr, err := netip.ParseAddr(Current().Host)
+	p, err := Backend().OpenRDMA(verbs.Options{})
 	if err != nil {
 		return err
 	}
 	running := goroutines()
-	ep, err := p.Resolve(context.Background(), netip.AddrPort{}, netip.AddrPortFrom(addr, 1))
-	if err != nil {
-		return err
-	}
-	if err := ep.Destroy(); err != nil {
-		return err
+	for _, host := range []string{Current().Host, os.Getenv("RDMA_PEER_ADDR")} {
+		addr, err := netip.ParseAddr(host)
+		if err != nil {
+			return err
+		}
+		ep, err := p.Resolve(context.Background(), netip.AddrPort{}, netip.AddrPortFrom(addr, 1))
+		if err != nil {
+			return err
+		}
+		if err := ep.Destroy(); err != nil {
+			return err
+		}
 	}
 	return poll(func() error { return checkGoroutines(running) })
 })
@@ -163,8 +165,9 @@ var harnessGoroutine = regexp.MustCompile(`\ncreated by (testing\.|os/signal\.|r
 func goroutines() map[string]string {
 	buf := make([]byte, 64<<10)
 	n := runtime.Stack(buf, true)
-	for ; n == len(buf); n = runtime.Stack(buf, true) {
+	for n == len(buf) {
 		buf = make([]byte, 4*len(buf))
+		n = runtime.Stack(buf, true)
 	}
 	stacks := map[string]string{}
 	for stack := range strings.SplitSeq(string(buf[:n]), "\n\n") {

@@ -2,10 +2,11 @@
 package testenv
 
 import (
-	"context"
 	"log"
+	"maps"
 	"net"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -33,22 +34,32 @@ func Current() Fabric {
 // InVM reports whether the test runs in the emulated guest, which is slow.
 func InVM() bool { return Current().Network == "rdma" }
 
-// model is the card of faulty.Devices that SLUICE_TEST_DEVICE names. It then
-// stands between shm and every connection of the process.
+// model is the card of faulty.Devices that SLUICE_TEST_DEVICE names. It wraps
+// shm for every Config that has been through Inject.
 var model = func() *faulty.Provider {
 	name := os.Getenv("SLUICE_TEST_DEVICE")
 	if name == "" {
 		return nil
 	}
 	profile, known := faulty.Devices[name]
-	shm, err := backend.SHM(context.Background())
+	shm, err := backend.Set{}.OpenSHM()
 	if !known || err != nil {
 		log.Fatalf("SLUICE_TEST_DEVICE=%s is not in faulty.Devices, or there is no shm (%v)", name, err)
 	}
-	p := faulty.Wrap(shm, profile)
-	backend.ForAll.SHM = p
-	return p
+	return faulty.Wrap(shm, profile)
 }()
+
+// Backend returns the set that tests use by default. Its shm provider is the card
+// model if SLUICE_TEST_DEVICE names one.
+func Backend() backend.Set {
+	if model == nil {
+		return backend.Set{}
+	}
+	return backend.Set{SHM: model}
+}
+
+// Inject makes cfg use set, with its nil providers taken from Backend.
+func Inject(cfg backend.Config, set backend.Set) { backend.Inject(cfg, set.Or(Backend())) }
 
 // Modelled reports whether shm has the limits and faults of a card.
 func Modelled() bool { return model != nil }
@@ -68,11 +79,11 @@ func (f Fabric) AnyPort() string { return net.JoinHostPort(f.Host, "0") }
 // Provider returns the fabric's provider. A missing one fails the test.
 func (f Fabric) Provider(t testing.TB) verbs.Provider {
 	t.Helper()
-	open := backend.SHM
+	open := Backend().OpenSHM
 	if f.Network == "rdma" {
-		open = backend.RDMA
+		open = func() (verbs.Provider, error) { return Backend().OpenRDMA(verbs.Options{}) }
 	}
-	p, err := open(context.Background())
+	p, err := open()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -99,4 +110,35 @@ func poll(check func() error) error {
 		}
 		time.Sleep(pause)
 	}
+}
+
+// Allocs returns how often a call of f allocates. It takes the median of the runs, because
+// the count is the whole process's, and periodic work falls into some of them.
+func Allocs(runs int, f func()) int {
+	counts := make([]int, runs)
+	for i := range counts {
+		counts[i] = int(testing.AllocsPerRun(1, f))
+	}
+	slices.Sort(counts)
+	return counts[runs/2]
+}
+
+// ExpectNoSlowVerbs fails the test unless round, repeated, comes to make no slow verb call.
+// The first rounds make some, until the pools have met their peak demand.
+func ExpectNoSlowVerbs(t testing.TB, card *faulty.Provider, round func()) {
+	t.Helper()
+	const quietRounds, rounds = 8, 200
+	before, quiet := card.SlowVerbs(), 0
+	for range rounds {
+		round()
+		now := card.SlowVerbs()
+		quiet++
+		if !maps.Equal(now, before) {
+			before, quiet = now, 0
+		}
+		if quiet == quietRounds {
+			return
+		}
+	}
+	t.Errorf("%d rounds made these slow verb calls, and were never %d in a row without one: %v", rounds, quietRounds, before)
 }

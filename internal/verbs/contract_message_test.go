@@ -24,6 +24,9 @@ func TestInlineSendIsCopiedDuringThePost(t *testing.T) {
 	a, b := pair(t)
 	for _, split := range []int{1, 16, caps.InlineSize} {
 		want := randomBytes(caps.InlineSize)
+		if a.Device().Limits().Pins {
+			want = want[:split]
+		}
 		msg := bytes.Clone(want)
 		b.recv(100, 1)
 		a.post(verbs.SendWR{ID: 2, Op: verbs.OpSendInline, Signal: true, Buf: msg[:split], Tail: msg[split:]})

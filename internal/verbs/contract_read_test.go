@@ -138,6 +138,16 @@ func TestReadThroughWindow(t *testing.T) {
 			must(t, b.closeWindows())
 			a.expectReadRefused(key, mem[from:to])
 		},
+		"invalidated and bound again": func(t *testing.T, a, b *end, key uint32, under *verbs.Region) {
+			w := b.windows[0]
+			b.post(verbs.SendWR{ID: 10, Op: verbs.OpInvalidate, Signal: true, Window: w})
+			b.expect(10, verbs.Success)
+			w.NextKey()
+			b.post(verbs.SendWR{ID: 11, Op: verbs.OpBind, Signal: true, Buf: mem[from:to], Region: under, Window: w})
+			b.expect(11, verbs.Success)
+			a.expectRead(w.Key, mem[from:to])
+			a.expectReadRefused(key, mem[from:to])
+		},
 		"another QP": func(t *testing.T, a, _ *end, key uint32, _ *verbs.Region) {
 			other, _ := pair(t)
 			other.expectReadRefused(key, mem[from:to])

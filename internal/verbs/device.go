@@ -15,44 +15,6 @@ type Device interface {
 	Deregister(*Region) error
 }
 
-// Limits is what a device can do.
-type Limits struct {
-	MaxQueueDepth int
-	MaxCQDepth    int
-	// MaxReadDepth is the lesser of the READs that a QP can issue and serve.
-	MaxReadDepth int
-	// InlineSize is the largest inline size worth asking for. No device says
-	// what it will grant.
-	InlineSize int
-	Windows    WindowSupport
-	// IWARP devices share TCP's ports, and need the target of a READ to be
-	// remotely writable.
-	IWARP bool
-	// Pins says that registered memory counts against RLIMIT_MEMLOCK.
-	Pins bool
-	// KernelDriven says that the kernel moves the bytes on the host's own
-	// processors, which a spinning waiter would take from it.
-	KernelDriven bool
-	// ReadCopies says that the owner's library serves a READ by copying, so that
-	// QP.CopyWindow works.
-	ReadCopies bool
-	// QuietSends says that SendWR.Quiet has an effect.
-	QuietSends bool
-}
-
-// WindowSupport says how far a device confines a key.
-type WindowSupport uint8
-
-const (
-	// NoWindows means that a key works for every QP of the device.
-	NoWindows WindowSupport = iota
-	// LooseWindows tie a key to one QP, but check a READ only against the region
-	// under the window.
-	LooseWindows
-	// ExactWindows tie a key to one QP and one range.
-	ExactWindows
-)
-
 // Access is what a registration allows, besides local reads.
 type Access uint8
 
@@ -87,6 +49,13 @@ func Address(b []byte) uint64 {
 // DeviceInfo describes a device.
 type DeviceInfo struct {
 	Firmware string
+	// Driver is the kernel's driver, or empty if that is not known.
+	Driver   string
+	VendorID uint32
+	NodeGUID uint64
+	// Unusable says why the device can carry no connection whatever the state of
+	// its ports, and what to do about it. It does not name the device.
+	Unusable error
 	Limits   Limits
 	Ports    []PortInfo
 }

@@ -8,13 +8,15 @@ package verbs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"syscall"
 )
 
 // A Provider finds devices and makes endpoints. Any of its methods may hang on
 // a sick device, so callers with a deadline run them on another goroutine.
 type Provider interface {
-	// Devices lists the devices by name.
+	// Devices lists the devices by name, without those that the options exclude.
 	Devices() ([]string, error)
 	// Query opens the named device, describes it and closes it again.
 	Query(name string) (DeviceInfo, error)
@@ -38,14 +40,15 @@ type Listener interface {
 	Close() error
 }
 
-// A ListenHandler is called on a goroutine that all connections share, so it
-// must not block.
+// A ListenHandler may be called on several goroutines at once, or on one that all
+// connections share, so it must not block.
 type ListenHandler interface {
 	// Request hands over ep, which the handler must destroy in the end.
 	Request(ep Endpoint, peer ConnParams)
 	// Dropped reports a request that the provider refused by itself.
 	Dropped(err error)
-	// Failed reports that no more requests will come.
+	// Failed reports that no more requests will come: the device is gone, or the
+	// address has moved to another. Closing and binding again may succeed.
 	Failed(err error)
 }
 
@@ -57,6 +60,9 @@ type Endpoint interface {
 	Port() (PortInfo, error)
 	LocalAddr() netip.AddrPort
 	RemoteAddr() netip.AddrPort
+	// Stranger says why the peer is to be used only once a tie has shown who it is, or
+	// returns nil. Only a provider that was opened for ties makes such endpoints.
+	Stranger() error
 
 	// CreateCQ creates the CQ and returns the depth that was granted.
 	CreateCQ(depth int) (int, error)
@@ -67,7 +73,7 @@ type Endpoint interface {
 	// Connect starts the handshake, whose outcome is an Event. It may block for
 	// as long as a TCP connect does.
 	Connect(ConnParams) error
-	// Accept answers a request. Its outcome is an Event.
+	// Accept answers a request, and may arm the CQ. Its outcome is an Event.
 	Accept(ConnParams) error
 	Reject(private []byte) error
 
@@ -78,9 +84,9 @@ type Endpoint interface {
 	Destroy() error
 }
 
-// A Handler is called on a goroutine that all connections share, with no lock
-// of the provider held. It must not block for long. Any event may come in any
-// state, and a call that was under way may end after Destroy.
+// A Handler may be called on several goroutines at once, or on one that all
+// connections share, with no lock of the provider held. It must not block for long.
+// Any event may come in any state, and a call that was under way may end after Destroy.
 type Handler interface {
 	// Completions says that an armed CQ has fired. It may be empty all the same.
 	Completions()
@@ -96,6 +102,9 @@ type ConnParams struct {
 	Private []byte
 	// ReadDepth is the number of READs in flight, in each direction.
 	ReadDepth int
+	// Expendable says that the connection would outlive this path, so that a failure is
+	// better reported early than surely. It is not sent to the peer.
+	Expendable bool
 }
 
 // EventKind says what happened to a connection.
@@ -121,5 +130,23 @@ type Event struct {
 	Err error
 }
 
+// ErrExcluded says that an address belongs to a device that Options.Devices leaves out.
+var ErrExcluded = errors.New("excluded by the choice of RDMA devices (Config.Devices or SLUICE_RDMA_DEVICES)")
+
+// ErrStale is matched by the cause of a Rejected event when the peer still held an
+// earlier connection with the same numbers. It drops that one, so a new try can succeed.
+var ErrStale = errors.New("the peer still held a stale connection")
+
 // ErrDisconnected is the cause that goes with Disconnected.
 var ErrDisconnected = errors.New("the peer disconnected without an orderly close; its process may have exited")
+
+// An OtherUser is a reason that Endpoint.Stranger gives.
+type OtherUser struct{ Own, Peer int }
+
+func (u OtherUser) Error() string {
+	return fmt.Sprintf("%v: the peer runs as uid %d and this process as uid %d; shm joins two users only in a connection that is tied, on the network \"tcp\" or \"sluice\"",
+		syscall.EACCES, u.Peer, u.Own)
+}
+
+// Unwrap returns syscall.EACCES.
+func (OtherUser) Unwrap() error { return syscall.EACCES }

@@ -8,7 +8,7 @@ type Caps struct {
 }
 
 // A QP is a reliable-connected queue pair with the one CQ that serves both of
-// its queues. No method blocks, and the caller serialises all of them.
+// its queues. The caller serialises Post, Poll and Arm, which never block.
 type QP interface {
 	// Post posts recvs and then sends. Any failure is fatal to the connection,
 	// and leaves unknown how much was posted.
@@ -19,22 +19,55 @@ type QP interface {
 	// Poll fills out with completions. busy says that the provider did work,
 	// whether or not any of it completed. An error is fatal to the connection.
 	Poll(out []Completion) (n int, busy bool, err error)
-	// Arm asks for one call of Handler.Completions, for completions that are
-	// added from now on.
+	// Arm asks for one event on the Channel, for completions that are added from
+	// now on.
 	Arm() error
+	Channel() Channel
 
-	// NewWindow allocates a type 2 memory window, to be bound once.
+	// NewWindow allocates a type 2 memory window. It and CloseWindow can take as long
+	// as the driver likes, and may overlap any call but the endpoint's Destroy.
 	NewWindow() (*Window, error)
-	// CloseWindow revokes the window's key. All windows must be closed before
-	// the endpoint is destroyed.
+	// CloseWindow revokes the window's key and frees it, on a failed QP too. All windows
+	// must be closed before the endpoint is destroyed.
 	CloseWindow(*Window) error
+}
 
-	// CopyWindow makes an open window serve a copy of its bytes from now on. It needs
-	// Limits.ReadCopies.
+// A Channel delivers the event of an armed CQ: to Handler.Completions, or while it
+// is claimed, straight to a goroutine in Wait. The caller serialises Claim and
+// Release with the QP's methods.
+type Channel interface {
+	Claim() error
+	// Release may drop an event that has not been delivered, so arm again after it.
+	Release() error
+	// Wait blocks in Go's network poller until the event comes, and reports false
+	// if it ends for another reason. It may overlap any call but another Wait.
+	Wait() (fired bool)
+	// Interrupt ends the Wait that is under way, or else the next one.
+	Interrupt()
+}
+
+// A SharedMemory is a QP whose work the two libraries do themselves, in memory that
+// both have mapped. It shows each message in Completion.View, so a RecvWR needs no
+// buffer. The caller serialises these methods with Post.
+type SharedMemory interface {
+	QP
+	// Heartbeat shows the peer that this process runs, without waking it. It returns
+	// a number that changes with each call at the peer.
+	Heartbeat() uint32
+	// CopyWindow makes an open window serve a copy of its bytes from now on.
 	CopyWindow(*Window)
-
-	// Trim gives back the memory that the provider took for a burst.
-	Trim()
+	// AbandonReads makes the posted READs into dst drop their bytes. They still complete.
+	AbandonReads(dst []byte)
+	// Holds reports whether a message of size bytes, posted now, would be in the shared memory
+	// at once. If not, Poll is busy when that may have changed.
+	Holds(size int) bool
+	// Wills returns an area for each end to write in, which the other reads after the
+	// disconnect. An area whose first word is zero holds nothing.
+	Wills() (own, peer []byte)
+	// Trim gives back the memory that a burst took, as far as the peer has read it. A busy
+	// QP keeps enough for one message at a time. NeedsTrim reports whether any is left.
+	Trim(busy bool)
+	NeedsTrim() bool
 }
 
 // A Window lets the peer of one QP read one range.
@@ -45,7 +78,12 @@ type Window struct {
 	Handle any
 }
 
-// A RecvWR hands a buffer to the receive queue. Receives complete in order.
+// NextKey readies an invalidated window for another bind, which must change the key's
+// low byte. The rest names the window.
+func (w *Window) NextKey() { w.Key = w.Key&^0xff | (w.Key+1)&0xff }
+
+// A RecvWR hands a buffer to the receive queue. Receives complete in order. On
+// SharedMemory, one without a buffer takes a message of any size.
 type RecvWR struct {
 	ID     uint64
 	Buf    []byte
@@ -58,13 +96,16 @@ type Op uint8
 const (
 	// OpSend sends Buf.
 	OpSend Op = iota
-	// OpSendInline sends Buf followed by Tail. Both are copied during the post,
-	// and neither needs a region.
+	// OpSendInline sends Buf followed by Tail, and asks that they be copied during the
+	// post. A device that Pins takes no Tail, and may ignore the request: give it a Region,
+	// and leave Buf alone until the slot is free.
 	OpSendInline
 	// OpRead fills Buf from the peer's memory at RemoteAddr.
 	OpRead
 	// OpBind binds Window to Buf, for reading only.
 	OpBind
+	// OpInvalidate revokes the key of Window, which must be bound. It needs Limits.Invalidates.
+	OpInvalidate
 )
 
 // A SendWR is work for the send queue. It holds its slot until its own
@@ -74,9 +115,7 @@ type SendWR struct {
 	ID uint64
 	Op Op
 	// Signal asks for a completion. Failed work completes without it too.
-	Signal bool
-	// Quiet says that the message need raise no event at the peer.
-	Quiet      bool
+	Signal     bool
 	RemoteKey  uint32
 	RemoteAddr uint64
 	Buf, Tail  []byte

@@ -1,6 +1,9 @@
 package verbs
 
-import "strconv"
+import (
+	"errors"
+	"strconv"
+)
 
 // Status is the outcome of a work request, numbered as libibverbs does.
 type Status uint8
@@ -61,8 +64,30 @@ func (s Status) LikelyCause(op Op) string {
 	if s == RetryExceeded && op == OpRead {
 		return "if sends work, the peer's stack serves fewer READs than it agreed to, or large packets are dropped; otherwise " + peerGone
 	}
+	if s == RNRRetryExceeded && op == OpRead { // which needs no receive
+		return "the peer's Soft-RoCE could not send the answer; check its link and its MTU"
+	}
 	if t, ok := statuses[s]; ok {
 		return t.cause
 	}
 	return deviceFault
 }
+
+// PeerFault reports whether the status means that one of the two ends broke the rules, and
+// not that the path between them failed.
+func (s Status) PeerFault(op Op) bool {
+	if s == RNRRetryExceeded {
+		return op != OpRead
+	}
+	return s == LocalLengthError || s == LocalAccessError || s == RemoteInvalid || s == RemoteAccessError
+}
+
+// ErrPeerFault is matched by the cause of a loss that another path would not mend.
+var ErrPeerFault = errors.New("the peer broke the rules")
+
+// PeerFault returns err as an error that matches ErrPeerFault.
+func PeerFault(err error) error { return peerFault{err} }
+
+type peerFault struct{ error }
+
+func (peerFault) Is(target error) bool { return target == ErrPeerFault }

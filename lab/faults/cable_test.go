@@ -79,7 +79,8 @@ const switched = `modprobe bridge
 
 func TestLinkDownAndUpAgain(t *testing.T) {
 	// The devices can be removed only after the process that used them has ended.
-	if inVM(t); os.Getenv("RDMA_ADDR") != "198.51.100.2" {
+	inVM(t)
+	if os.Getenv("RDMA_ADDR") != "198.51.100.2" {
 		shell(t, switched)
 		defer shell(t, "for i in 2 3; do rdma link del rdma$i; ip rule del pref 1$i; ip link del veth$i; done; ip link del switch")
 		child := exec.Command("/proc/self/exe", "-test.v", "-test.timeout=2m", "-test.run", t.Name())

@@ -44,8 +44,9 @@ func start(t *testing.T, role string, args ...string) *exec.Cmd {
 // The pool holds few connections, so a leak of one buffer in each would soon show.
 func TestPeerKilledAgainAndAgain(t *testing.T) {
 	inVM(t)
-	ctx := backend.With(t.Context(), backend.Override{Pool: testenv.NewPool(t, 512<<10)})
-	l, err := (&conn.ListenConfig{Config: impatient}).Listen(ctx, "rdma", testenv.Current().AnyPort())
+	lc := conn.ListenConfig{Config: impatient}
+	testenv.Inject(&lc, backend.Set{Pool: testenv.NewPool(t, 512<<10)})
+	l, err := lc.Listen(t.Context(), "rdma", testenv.Current().AnyPort())
 	must(t, err)
 	defer l.Close()
 	for i := range length(6, 200) {
@@ -55,7 +56,8 @@ func TestPeerKilledAgainAndAgain(t *testing.T) {
 		var got bytes.Buffer
 		_, err := io.CopyN(&got, c, 1+rand.Int64N(300<<10))
 		must(t, errors.Join(err, peer.Process.Kill()))
-		if _, err = io.Copy(&got, c); !errors.Is(err, syscall.ECONNRESET) || !bytes.Equal(got.Bytes(), noiseOf(got.Len())) {
+		_, err = io.Copy(&got, c)
+		if !errors.Is(err, syscall.ECONNRESET) || !bytes.Equal(got.Bytes(), noiseOf(got.Len())) {
 			t.Fatalf("kill %d: %v after %d bytes, or the bytes differ", i, err, got.Len())
 		}
 		_, _ = c.Close(), peer.Wait()
@@ -149,7 +151,8 @@ func crowd(t *testing.T, ends, size int, wrappers string) string {
 	cmd := exec.CommandContext(t.Context(), "sh", "-c", fmt.Sprint("exec ", wrappers, " /dev/shm/crowd ", ends, " ", size))
 	cmd.Dir, cmd.Env = "/", append(os.Environ(), roleVariable+"=crowd")
 	out, err := cmd.CombinedOutput()
-	if t.Logf("%s", out); err != nil {
+	t.Logf("%s", out)
+	if err != nil {
 		t.Error(err)
 	}
 	return string(out)

@@ -9,9 +9,10 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"sync/atomic"
 	"testing"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
@@ -24,13 +25,14 @@ import (
 
 // A world is an echo server and an RPC server, with one lasting connection to each.
 type world struct {
+	checked     atomic.Int64 // first for alignment
 	fabric      testenv.Fabric
 	provider    verbs.Provider
 	echo, calls string
 	stream      net.Conn
 	client      *rpc.Client
 	noise       []byte
-	checked     atomic.Int64
+	tied        *tiedWorld
 }
 
 var rpcConfig = rpc.Config{Checksum: true, TrustPeers: true, StallTimeout: testenv.Patience}
@@ -59,6 +61,7 @@ func newWorld(t *testing.T) *world {
 	w.client, clientErr = rpc.Dial(t.Context(), w.fabric.Network, w.calls, &rpc.ClientConfig{Config: rpcConfig})
 	must(errors.Join(streamErr, clientErr))
 	t.Cleanup(func() { must(errors.Join(w.stream.Close(), w.client.Close(), server.Close())) })
+	w.tied = newTiedWorld(t, w)
 	return w
 }
 
@@ -85,7 +88,8 @@ func (w *world) someBytes(r *rand.Rand) []byte {
 var errWrongBytes = errors.New("a wrong byte came back")
 
 func (w *world) check(got, sent []byte) error {
-	if w.checked.Add(int64(len(got))); !bytes.HasPrefix(sent, got) {
+	w.checked.Add(int64(len(got)))
+	if !bytes.HasPrefix(sent, got) {
 		return errWrongBytes
 	}
 	return nil
@@ -124,8 +128,9 @@ func (w *world) doomed(r *rand.Rand, address string) (net.Conn, error) {
 	profile := faulty.Devices["mlx5"]
 	profile.JitterSeed = r.Uint64()
 	device := faulty.Wrap(w.provider, profile)
-	ctx := backend.With(context.Background(), backend.Override{RDMA: device, SHM: device, Pool: pool.New(4 << 20)})
-	c, err := conn.DialContext(ctx, w.fabric.Network, address)
+	var d conn.Dialer
+	backend.Inject(&d, backend.Set{RDMA: device, SHM: device, Pool: pool.New(4 << 20)})
+	c, err := d.Dial(w.fabric.Network, address)
 	if err == nil {
 		time.AfterFunc(time.Duration(r.IntN(20000))*time.Microsecond, []func(){
 			device.Remove,

@@ -12,9 +12,10 @@ import (
 	"runtime/debug"
 	"runtime/pprof"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -33,10 +34,14 @@ func TestSoak(t *testing.T) {
 	jobs := []struct {
 		name string
 		run  func(*rand.Rand) error
-		done atomic.Int64
+		done *atomic.Int64
 	}{
 		{name: "lasting streams", run: w.useLastingStream}, {name: "short streams", run: w.churn}, {name: "broken streams", run: w.breakStream},
 		{name: "calls", run: w.call}, {name: "calls", run: w.call}, {name: "broken clients", run: w.breakClient},
+		{name: "streams across a switch", run: w.tied.stream}, {name: "calls across a switch", run: w.tied.call},
+	}
+	for i := range jobs {
+		jobs[i].done = atomic.NewInt64(0)
 	}
 	var first holdings
 	for period := range periods {
@@ -45,18 +50,21 @@ func TestSoak(t *testing.T) {
 		for i := range jobs {
 			job, seed := &jobs[i], rand.Uint64()
 			wg.Go(func() {
-				for r := rand.New(rand.NewPCG(seed, 0)); ctx.Err() == nil; job.done.Add(1) {
+				r := rand.New(rand.NewPCG(seed, 0))
+				for ctx.Err() == nil {
 					watchdog := time.AfterFunc(2*testenv.Patience, func() { hung(job.name) })
 					if err := job.run(r); err != nil {
 						t.Errorf("%s: %v", job.name, err)
 						cancel()
 					}
 					watchdog.Stop()
+					job.done.Inc()
 				}
 			})
 		}
 		wg.Wait()
-		if cancel(); t.Failed() {
+		cancel()
+		if t.Failed() {
 			return
 		}
 		if *duration < time.Minute && period != 0 && period != periods-1 {
@@ -64,7 +72,8 @@ func TestSoak(t *testing.T) {
 		}
 		var now holdings
 		testenv.Eventually(t, func() error {
-			if now = count(); period == 0 {
+			now = count()
+			if period == 0 {
 				first = now
 			}
 			return now.within(first)

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+)
+
+func expectIn(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("no %q in\n%s", part, text)
+		}
+	}
+}
+
+func expectInFile(t *testing.T, name string, parts ...string) string {
+	t.Helper()
+	text := string(must[[]byte](t)(os.ReadFile(name)))
+	expectIn(t, text, parts...)
+	return text
+}
+
+func TestPerfReport(t *testing.T) {
+	t.Setenv("SLUICE_RDMA_TOS", "104")
+	t.Setenv("API_TOKEN", "hidden")
+	f, file := testenv.Current(), filepath.Join(t.TempDir(), "report.md")
+	address := start(t, "perf", "--listen", onFabric(f.AnyPort()))
+	code, out, log := sluice(t.Context(), "perf", "--json", "--report", file, "--time=1ms", "--sizes=8", onFabric(address))
+	var got perfOutput
+	if err := json.Unmarshal([]byte(out), &got); err != nil || code != 0 || len(got.Results) != 1 || got.Server == nil || len(got.Checks) != 2*len(trials) {
+		t.Fatalf("exit code %d, %v\n%s%s", code, err, out, log)
+	}
+	got.Checks.expect(t, "class", good, map[string]string{"rdma": "DSCP 26, tos 0x68) at the listener", "shm": "does not apply"}[f.Network])
+	text := expectInFile(t, file, "## The client's host", "## The server's host", `SLUICE_RDMA_TOS="104"`, "kernel ", "waiting ",
+		"ok    server key revoked", "server register 1 MiB", "buffer READ", "round trips", "nothing about an RDMA card")
+	if strings.Contains(text, "hidden") {
+		t.Error(text)
+	}
+}
+
+func TestReportThatCannotBeWrittenFailsAtOnce(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "missing", "report.md")
+	for _, command := range []string{"doctor", "perf"} {
+		if code, out, log := sluice(t.Context(), command, "--report", file, "tcp://127.0.0.1:0"); code != 1 || out != "" || !strings.Contains(log, "cannot write the report") {
+			t.Errorf("%s: exit code %d\n%s%s", command, code, out, log)
+		}
+	}
+}
+
+func TestChecksGetOnlyTheServersTransports(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "report.md")
+	address := start(t, "perf", "--listen", "tcp://127.0.0.1:0")
+	if code, out, log := sluice(t.Context(), "perf", "--report", file, "--time=1ms", "--sizes=8", address); code != 1 {
+		t.Errorf("exit code %d\n%s%s", code, out, log)
+	}
+	expectInFile(t, file, "reached only by tcp", "it listens on [tcp], and not on rdma", "as above", "## The server's host")
+}
+
+// The server is made the first release's by hiding the new mode from it.
+func TestPerfSaysThatTheServerIsTooOld(t *testing.T) {
+	address := start(t, "perf", "--listen", "tcp://127.0.0.1:0")
+	l := must[net.Listener](t)(endpoint{address: "127.0.0.1:0", only: conn.TCP}.listen(t.Context(), io.Discard))
+	done := make(chan error, 1)
+	go func() {
+		done <- serve(t.Context(), l, maxClients, io.Discard, func(c *conn.Conn) error {
+			defer c.Close()
+			hello := make([]byte, len(perfMagic)+5)
+			if _, err := io.ReadFull(c, hello); err != nil || hello[4] == modeCheck {
+				reset(c)
+				return err
+			}
+			server, err := net.Dial("tcp", address)
+			if err != nil {
+				return err
+			}
+			defer server.Close()
+			go func() {
+				_, _ = io.Copy(server, io.MultiReader(strings.NewReader(string(hello)), c))
+				_ = server.(*net.TCPConn).CloseWrite()
+			}()
+			_, err = io.Copy(c, server)
+			return err
+		})
+	}()
+	t.Cleanup(func() {
+		if err := <-done; err != nil && !errors.Is(err, net.ErrClosed) {
+			t.Error(err)
+		}
+	})
+	code, out, log := sluice(t.Context(), "perf", "--check", "--time=1ms", "--sizes=8", "tcp://"+l.Addr().String())
+	if code != 1 {
+		t.Errorf("exit code %d\n%s", code, log)
+	}
+	expectIn(t, out, "\ntcp ", "too old for --check")
+}
+
+func TestAServersFindingsAreSafeToPrint(t *testing.T) {
+	s := survey{Kernel: "a\x1b[0m\nb", Checks: findings{{"\x1b", "\x1b", "\x1b"}}}
+	m := measurements{Timings: []timing{{Verb: "\x1b"}}}
+	if text := s.facts() + s.Checks.text() + m.text(); strings.Contains(text, "\x1b") || !strings.Contains(text, "a?[0m?b") {
+		t.Errorf("%q", text)
+	}
+}

@@ -1,0 +1,4 @@
+package device
+
+// ListFrom is List with a provider of the test's.
+var ListFrom = listFrom

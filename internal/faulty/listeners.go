@@ -1,0 +1,4 @@
+package faulty
+
+// Restore brings back the device that Remove took away.
+func (p *Provider) Restore() { p.removed.Store(false) }

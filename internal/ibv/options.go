@@ -1,0 +1,96 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+const relaxedOrderingVariable = "SLUICE_RDMA_RELAXED_ORDERING"
+
+// relaxedOrdering reports whether a card may reorder its writes to memory, which
+// is safe because Sluice reads a buffer only after its completion.
+func relaxedOrdering() (bool, error) {
+	value := os.Getenv(relaxedOrderingVariable)
+	switch strings.ToLower(strings.TrimSpace(value)) {
+	case "", "on":
+		return true, nil
+	case "off":
+		return false, nil
+	}
+	return false, fmt.Errorf("invalid %s %q: use on or off", relaxedOrderingVariable, value)
+}
+
+func (p provider) allow(device string) error {
+	if !p.options.Devices.Allows(device) {
+		return fmt.Errorf("%w: %s is %w", syscall.ENODEV, device, verbs.ErrExcluded)
+	}
+	return nil
+}
+
+// setTrafficClass must come before the route is resolved. On RoCE and InfiniBand the
+// request carries the class to the listener, whose own counts only on iWARP.
+func (p provider) setTrafficClass(c *cmID) error {
+	if p.options.TrafficClass == 0 {
+		return nil
+	}
+	return c.setByte(C.SL_RDMA_OPTION_ID_TOS, p.options.TrafficClass)
+}
+
+// setAckTimeout ignores a failure, which means a kernel before 5.1. iWARP leaves
+// retransmission to TCP.
+func (e *endpoint) setAckTimeout(expendable bool) {
+	_ = e.setByte(C.SL_RDMA_OPTION_ID_ACK_TIMEOUT, ackExponent(e.ackTimeout, e.dev.limits, expendable))
+}
+
+// ackExponent returns the least n for which 4.096 µs × 2^n is no shorter than timeout.
+func ackExponent(timeout time.Duration, l verbs.Limits, expendable bool) uint8 {
+	const (
+		unit = 4096 * time.Nanosecond
+		// Eight tries of 134 ms notice a dead path in about a second.
+		cardDefault = 15
+		// A software device answers only when its host has a processor to spare.
+		softwareDefault = 17
+		// Seven tries of 268 ms let a tied connection go on over TCP within 3 s.
+		expendableDefault = 16
+		longest           = 31
+	)
+	switch {
+	case timeout == 0 && l.KernelDriven && expendable:
+		return expendableDefault
+	case timeout == 0 && l.KernelDriven:
+		return softwareDefault
+	case timeout == 0:
+		return cardDefault
+	}
+	n := uint8(1) // 0 would mean for ever
+	for n < longest && unit<<n < timeout {
+		n++
+	}
+	return n
+}
+
+// retryCount is the most that there is, except on Soft-RoCE, where 7 means for ever.
+func retryCount(l verbs.Limits) C.uint8_t {
+	if l.KernelDriven {
+		return 6
+	}
+	return 7
+}
+
+func (c *cmID) setByte(option C.int, value uint8) error {
+	if rc, err := C.sl_rdma_set_option(c.id, C.SL_RDMA_OPTION_ID, option, unsafe.Pointer(&value), 1); rc != 0 {
+		return callError("rdma_set_option", err)
+	}
+	return nil
+}

@@ -1,0 +1,124 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+const resolveTimeoutMillis = 4000
+
+func (p provider) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
+	e := &endpoint{resolved: make(chan error, 2)}
+	if err := e.resolve(ctx, p, local, remote); err != nil {
+		e.release()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.AddrPort) error {
+	dst, err := toSockaddr(remote)
+	if err != nil {
+		return err
+	}
+	var src *C.struct_sockaddr_storage
+	if local.IsValid() {
+		src, err = toSockaddr(local)
+		if err != nil {
+			return err
+		}
+	}
+	if err := p.scout(local.Addr(), remote.Addr()); err != nil {
+		return err
+	}
+	if err := e.create(C.SL_RDMA_PS_TCP); err != nil {
+		return err
+	}
+	if err := p.setTrafficClass(&e.cmID); err != nil {
+		return err
+	}
+	await := func(call string, rc C.int, err error) error {
+		if rc == 0 {
+			select {
+			case err = <-e.resolved:
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+			if err == nil {
+				return nil
+			}
+		}
+		if errors.Is(err, syscall.EADDRINUSE) {
+			return callError(call, err)
+		}
+		return noPath(remote.Addr(), callError(call, err))
+	}
+	// Reading an event writes to the id, so it must not overlap these calls.
+	rc, errno := C.sl_rdma_resolve_addr(e.id, src, dst, resolveTimeoutMillis)
+	if err := e.follow(e.cmEvent); err != nil {
+		return err
+	}
+	if err := await("rdma_resolve_addr", rc, errno); err != nil {
+		return err
+	}
+	if err := e.locate(p); err != nil {
+		return err
+	}
+	e.mu.Lock()
+	rc, errno = C.sl_rdma_resolve_route(e.id, resolveTimeoutMillis)
+	e.mu.Unlock()
+	return await("rdma_resolve_route", rc, errno)
+}
+
+func noPath(remote netip.Addr, cause error) error {
+	return orShortage(fmt.Errorf("%w: no RDMA path leads to %s (%w); check that the host is up, and that the route to it uses an interface that \"rdma link\" lists",
+		syscall.EHOSTUNREACH, remote, cause))
+}
+
+// scout looks at the device that a dial would use. If its GUID is 0, most versions of
+// librdmacm crash as they resolve an address, whereas a bind only leaves the id with no
+// device. The dial's own id stays unbound, so that it can share a port with dials to
+// other peers.
+func (p provider) scout(local, remote netip.Addr) (err error) {
+	if !local.IsValid() || local.Unmap().IsUnspecified() {
+		local, err = sourceFor(remote)
+		if err != nil {
+			return noPath(remote, err)
+		}
+	}
+	if local.IsLoopback() {
+		return noPath(remote, errors.New("RDMA has no loopback address"))
+	}
+	var c cmID
+	defer c.close()
+	err = c.attach(local)
+	if errors.Is(err, syscall.EADDRNOTAVAIL) {
+		return noPath(remote, fmt.Errorf("no RDMA device has the address %s", local))
+	}
+	if err != nil {
+		return err
+	}
+	return p.check(c.id, local)
+}
+
+// sourceFor asks the routing table, and sends nothing.
+func sourceFor(remote netip.Addr) (netip.Addr, error) {
+	const anyPort = 9
+	c, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(remote.Unmap(), anyPort)))
+	if err != nil {
+		return netip.Addr{}, errors.Unwrap(err) // without the talk of UDP
+	}
+	defer c.Close()
+	return c.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
+}

@@ -1,0 +1,167 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+const (
+	// SmallSize is the size of the receives that a connection always has.
+	SmallSize = 2 << 10
+	// LargeSize is that of the borrowed ones. It holds 64 KiB and a header.
+	LargeSize = 68 << 10
+
+	// DefaultDepth is the depth of both queues, unless it is configured.
+	DefaultDepth = 16
+	smallSends   = 4
+	// windowSlots are for binds and invalidations, which should not wait for READs.
+	windowSlots = 4
+)
+
+// readDepth returns how many READs may be in flight. A card gets 4 MiB, which covers a
+// round trip of 84 µs at 400 Gb/s. Where a CPU moves the bytes, more only delays the frames.
+func readDepth(limits verbs.Limits) int {
+	if limits.Card() {
+		return min(16, limits.MaxReadDepth)
+	}
+	return min(4, limits.MaxReadDepth)
+}
+
+// Config is what to ask of the device, which may grant less.
+type Config struct {
+	RecvDepth, SendDepth int
+	Pool                 *pool.Pool
+}
+
+// depths are the slots of a QP. Each has its own entry in the CQ. READs and
+// windows have their own part of the send queue, so frames never wait for a slot
+// that they hold.
+type depths struct{ recv, send, read int }
+
+func (d depths) total() int { return d.recv + d.send + d.read }
+
+// fit shrinks d to the given queue and CQ sizes, and reports whether it still works.
+func (d *depths) fit(recvQueue, sendQueue, cq int) bool {
+	d.recv = min(d.recv, recvQueue)
+	for d.send+d.read > sendQueue || d.total() > cq {
+		switch sendFits := d.send+d.read <= sendQueue; {
+		case sendFits && d.recv > max(MinRecvDepth, d.send):
+			d.recv--
+		case d.send > max(MinSendDepth, d.read):
+			d.send--
+		case d.read > 1:
+			d.read--
+		case sendFits && d.recv > MinRecvDepth:
+			d.recv--
+		case d.read > 0:
+			d.read--
+		default:
+			return false
+		}
+	}
+	return d.recv >= MinRecvDepth
+}
+
+// halve shrinks d, and reports false if it was as small as it can be.
+func (d *depths) halve() bool {
+	before := *d
+	*d = depths{max(MinRecvDepth, d.recv/2), max(MinSendDepth, d.send/2), d.read / 2}
+	return *d != before
+}
+
+// New creates the queues of ep, whose events go to h, and posts the receives. It can
+// block in the driver. The link owns ep, unless New fails; the caller may then still
+// reject, and must destroy ep.
+func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
+	l := &Link{ep: ep, dev: ep.Device(), limits: ep.Device().Limits(), pool: cfg.Pool}
+	d := depths{cfg.RecvDepth, cfg.SendDepth, readDepth(l.limits)}
+	if l.limits.Invalidates && d.read > 0 {
+		d.read += windowSlots
+	}
+	stagingSize := 0
+	if l.limits.Pins {
+		stagingSize = d.send * l.limits.InlineSize
+	}
+	size := stagingSize + (d.recv+min(d.send, smallSends))*SmallSize
+	reserved, err := l.pool.Reserve(l.dev, (size+pool.Alignment-1)/pool.Alignment*pool.Alignment)
+	if err != nil {
+		return nil, err
+	}
+	if err := l.pool.ChargeQueues(l.dev); err != nil {
+		reserved.Release()
+		return nil, err
+	}
+	inline, err := l.createQueues(&d, h)
+	if err != nil {
+		reserved.Release()
+		l.pool.RefundQueues(l.dev)
+		return nil, fmt.Errorf("device %s: %w", l.dev.Name(), err)
+	}
+	l.shared, _ = l.qp.(verbs.SharedMemory)
+	l.reserved, l.transfers.free = reserved, d.read
+	mem := reserved.Bytes()
+	l.initReceiver(mem[:d.recv*SmallSize])
+	l.initSender(d, inline, mem[d.recv*SmallSize:len(mem)-stagingSize], mem[len(mem)-stagingSize:])
+	// A failure here shows in Err, because only a teardown can get the buffers back.
+	l.post()
+	return l, nil
+}
+
+func tooSmall(recvQueue, sendQueue, cq int) error {
+	return fmt.Errorf("%w: it grants %d receives, %d sends and %d completions, and a connection needs %d, %d and %d",
+		syscall.ENOBUFS, recvQueue, sendQueue, cq, MinRecvDepth, MinSendDepth, MinRecvDepth+MinSendDepth)
+}
+
+// createQueues steps down until the device agrees, because it gives the same
+// EINVAL for every capacity that it dislikes and reports no inline limit.
+func (l *Link) createQueues(d *depths, h verbs.Handler) (inline int, err error) {
+	queue, cq := l.limits.MaxQueueDepth, l.limits.MaxCQDepth
+	if !d.fit(queue, queue, cq) {
+		return 0, tooSmall(queue, queue, cq)
+	}
+	for {
+		cq, err = l.ep.CreateCQ(d.total())
+		if err == nil {
+			break
+		}
+		if !d.halve() {
+			return 0, l.explainCreation("completion queue", err)
+		}
+	}
+	if !d.fit(queue, queue, cq) {
+		return 0, tooSmall(queue, queue, cq)
+	}
+	for {
+		for _, inline := range [...]int{l.limits.InlineSize, 128, 96, 80, 48, 0} {
+			if inline > l.limits.InlineSize {
+				continue
+			}
+			var got verbs.Caps
+			l.qp, got, err = l.ep.CreateQP(verbs.Caps{SendDepth: d.send + d.read, RecvDepth: d.recv, InlineSize: inline}, h)
+			if err != nil {
+				continue
+			}
+			if !d.fit(got.RecvDepth, got.SendDepth, cq) {
+				return 0, tooSmall(got.RecvDepth, got.SendDepth, cq)
+			}
+			return min(inline, got.InlineSize), nil
+		}
+		if !d.halve() {
+			return 0, l.explainCreation("queue pair", err)
+		}
+	}
+}
+
+func (l *Link) explainCreation(what string, err error) error {
+	hint := ""
+	if limit, limited := pool.LockLimit(); limited && l.limits.Pins && errors.Is(err, syscall.ENOMEM) {
+		hint = fmt.Sprintf("; queues count against RLIMIT_MEMLOCK, which is %d KiB, so raise it with ulimit -l", limit>>10)
+	} else if errors.Is(err, syscall.EINVAL) {
+		hint = "; the kernel log may say what the driver dislikes"
+	}
+	return fmt.Errorf("cannot create even the smallest %s: %w%s", what, err, hint)
+}

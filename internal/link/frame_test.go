@@ -1,0 +1,44 @@
+package link
+
+import (
+	"encoding/hex"
+	"testing"
+)
+
+func TestGoldenFrame(t *testing.T) {
+	const wire = "0201" + "0403" + "08070605" + "100f0e0d0c0b0a09"
+	want := header{flags: 0x0102, credits: 0x0304, window: 0x05060708, large: 0x090a0b0c0d0e0f10}
+	b := make([]byte, HeaderSize)
+	if want.put(b); hex.EncodeToString(b) != wire {
+		t.Errorf("encoded %x, want %s", b, wire)
+	}
+	b, _ = hex.DecodeString(wire + "aabb")
+	got, payload, err := parseFrame(b)
+	if err != nil || got != want || string(payload) != "\xaa\xbb" {
+		t.Errorf("parsed %+v, %x, %v", got, payload, err)
+	}
+	if FlagMore != 1 || flagShrink != 2 || FirstUserFlag != 4 {
+		t.Error("a flag has changed its number")
+	}
+	if _, _, err := parseFrame(b[:HeaderSize-1]); err == nil {
+		t.Error("a short frame was taken")
+	}
+}
+
+func TestDepthsFitWhatWasGranted(t *testing.T) {
+	for recvQueue := range 20 {
+		for sendQueue := range 24 {
+			for cq := range 40 {
+				d := depths{DefaultDepth, DefaultDepth, 4}
+				possible := recvQueue >= MinRecvDepth && sendQueue >= MinSendDepth && cq >= MinRecvDepth+MinSendDepth
+				if ok := d.fit(recvQueue, sendQueue, cq); ok != possible {
+					t.Fatalf("fit(%d, %d, %d) = %v", recvQueue, sendQueue, cq, ok)
+				}
+				if possible && (d.recv > recvQueue || d.send+d.read > sendQueue || d.total() > cq || d.send < MinSendDepth ||
+					d.read == 0 && sendQueue > MinSendDepth && cq > MinRecvDepth+MinSendDepth) {
+					t.Fatalf("fit(%d, %d, %d) gave %+v", recvQueue, sendQueue, cq, d)
+				}
+			}
+		}
+	}
+}

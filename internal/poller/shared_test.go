@@ -1,0 +1,30 @@
+package poller
+
+import (
+	"runtime"
+	"testing"
+
+	"github.com/sluice-rdma/sluice/internal/race"
+)
+
+// oneTurn is a Source that leaves at once.
+type oneTurn struct{}
+
+func (oneTurn) PollShared(Round) (busy, stay bool) { return false, false }
+
+// A connection with more waiters than spinners can start the shared poller for every message.
+func TestStartingTheSharedPollerDoesNotAllocate(t *testing.T) {
+	if race.Enabled {
+		t.Skip("the race detector allocates")
+	}
+	p := New(func() Host { return Host{CPUs: 2, Procs: 2} })
+	startAndStop := func() {
+		p.Share(oneTurn{})
+		for p.spinners.Load() > 0 {
+			runtime.Gosched()
+		}
+	}
+	if n := testing.AllocsPerRun(100, startAndStop); n != 0 {
+		t.Errorf("a start allocates %v times", n)
+	}
+}

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package rcqp
-
-func yieldThread() {}
-
-func hasCPUQuota() bool { return false }

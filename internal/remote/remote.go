@@ -1,0 +1,194 @@
+// Package remote holds the rules for memory that takes part in a READ: whether a device
+// can confine a key, how the source and the target are registered, and the quarantine
+// of memory that a device will not let go of. Its calls can block in the driver.
+package remote
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/verbs"
+)
+
+// Confines reports whether a device can open a range to the READs of one connection
+// alone. That takes memory windows. On iWARP it is never so, because the peer learns
+// the key of a READ's target, and can write with it.
+func Confines(l verbs.Limits) bool { return l.Windows != verbs.NoWindows && !l.IWARP }
+
+// ErrStillInUse goes with the error of a call whose memory the device may yet touch.
+// That memory must never be used again.
+var ErrStillInUse = errors.New("the device did not let go of the memory")
+
+// ErrExhausted says that the pool's budget has no room.
+var ErrExhausted = pool.ErrExhausted
+
+// Memory registers memory with one device, within a pool's budget.
+type Memory struct {
+	Device verbs.Device
+	Pool   *pool.Pool
+}
+
+// Check says why READ may not be used, or returns nil.
+func (m Memory) Check(trustPeers bool) error {
+	if trustPeers || Confines(m.Device.Limits()) {
+		return nil
+	}
+	return fmt.Errorf("device %s cannot confine a key to one connection; set TrustPeers on both ends if every peer is trusted", m.Device.Name())
+}
+
+// A Registration keeps Bytes usable by the device until Release.
+type Registration struct {
+	Bytes  []byte
+	Region *verbs.Region
+	Device verbs.Device
+
+	// Region was made for this Registration if pool is set. Otherwise it is that of
+	// lasting, a slab or the program's region, or else of standIn.
+	pool    *pool.Pool
+	lasting *pool.Memory
+	// standIn, if set, holds Bytes in place of the caller's memory.
+	standIn pool.Buffer
+}
+
+// NeedsWindow reports whether a source is for binding a window to. Otherwise the peer is
+// given the key of its Region.
+func (r *Registration) NeedsWindow() bool { return r.Region.Access&verbs.RemoteRead == 0 }
+
+// Source registers b for the peer to read in place. A window takes memory that the kernel
+// will pin for writing, so any other needs trustPeers.
+func (m Memory) Source(b []byte, trustPeers bool) (Registration, error) {
+	if r, ok := m.RegisteredSource(b); ok {
+		return r, nil
+	}
+	r, err := m.OwnSource(b)
+	switch {
+	case !errors.Is(err, syscall.EFAULT) || m.Device.Limits().Windows == verbs.NoWindows:
+		return r, err
+	case trustPeers:
+		return m.register(b, verbs.RemoteRead)
+	}
+	return r, fmt.Errorf("%w; a key can be confined only to writable memory that is not a file on disk, so copy it, or set TrustPeers", err)
+}
+
+// RegisteredSource is Source for memory whose registration lasts, and reports false for any other.
+func (m Memory) RegisteredSource(b []byte) (Registration, bool) {
+	// Loose windows are confined only by the registration under them.
+	if m.Device.Limits().Windows != verbs.ExactWindows {
+		return Registration{}, false
+	}
+	return m.reuse(b)
+}
+
+// OwnSource gives b a registration of its own, even if it lies in a larger one.
+func (m Memory) OwnSource(b []byte) (Registration, error) {
+	if m.Device.Limits().Windows == verbs.NoWindows {
+		return m.register(b, verbs.RemoteRead)
+	}
+	return m.register(b, verbs.LocalWrite|verbs.WindowBind)
+}
+
+// StandInSource returns a source of size bytes from the pool, for the caller to fill.
+func (m Memory) StandInSource(size int) (Registration, error) {
+	if m.Device.Limits().Windows == verbs.ExactWindows {
+		return m.standIn(size)
+	}
+	buf, ok := m.Pool.Borrow(nil, classOf(size))
+	if !ok {
+		return Registration{}, ErrExhausted
+	}
+	r, err := m.OwnSource(buf.Bytes()[:size])
+	if err != nil {
+		buf.Release()
+		return Registration{}, err
+	}
+	r.standIn = buf
+	return r, nil
+}
+
+// PrefersStandIn reports whether copying a source costs less than registering it.
+func (m Memory) PrefersStandIn() bool {
+	limits := m.Device.Limits()
+	return limits.Card() && limits.Windows == verbs.ExactWindows
+}
+
+// MaxStandIn is the most that one Target stands in for.
+const MaxStandIn = 1 << 20
+
+// Target readies b to be filled by READs, or its first MaxStandIn bytes at least. Where
+// that would take a new registration, which costs more than a copy, a pool buffer stands in.
+func (m Memory) Target(b []byte) (Registration, error) {
+	limits := m.Device.Limits()
+	if limits.IWARP { // the peer learns the key, so it must end with the READ and cover no more
+		return m.register(b[:min(len(b), MaxStandIn)], verbs.LocalWrite|verbs.RemoteWrite)
+	}
+	if r, ok := m.reuse(b); ok {
+		return r, nil
+	}
+	if limits.Pins {
+		b = b[:min(len(b), MaxStandIn)]
+		if r, err := m.standIn(len(b)); err == nil {
+			return r, nil
+		}
+	}
+	return m.register(b, verbs.LocalWrite)
+}
+
+// Landing returns where a READ puts the bytes for dst, which is part of what was given
+// to Target. If that is not dst, the caller copies them, before it starts the next READ.
+func (r *Registration) Landing(dst []byte) (at []byte, standsIn bool) {
+	if r.standIn == (pool.Buffer{}) {
+		return dst, false
+	}
+	return r.Bytes[:len(dst)], true
+}
+
+func (m Memory) standIn(size int) (Registration, error) {
+	buf, ok := m.Pool.Borrow(m.Device, classOf(size))
+	if !ok {
+		return Registration{}, ErrExhausted
+	}
+	return Registration{Bytes: buf.Bytes()[:size], Region: buf.Region(), Device: m.Device, standIn: buf}, nil
+}
+
+func classOf(size int) int { return 1 << bits.Len(uint(max(size, pool.Alignment)-1)) }
+
+func (m Memory) reuse(b []byte) (Registration, bool) {
+	lasting := pool.Use(b)
+	if lasting == nil {
+		return Registration{}, false
+	}
+	region, err := lasting.RegionOn(m.Device)
+	if err != nil {
+		lasting.Done()
+		return Registration{}, false
+	}
+	return Registration{Bytes: b, Region: region, Device: m.Device, lasting: lasting}, true
+}
+
+func (m Memory) register(b []byte, access verbs.Access) (Registration, error) {
+	region, err := m.Pool.Pin(m.Device, b, access)
+	return Registration{Bytes: b, Region: region, Device: m.Device, pool: m.Pool}, err
+}
+
+// Quarantine keeps the memory from ever being given to anybody else. Release still follows.
+func (r *Registration) Quarantine() {
+	pool.Quarantine(r.Bytes)
+	r.standIn = pool.Buffer{}
+}
+
+// Release ends the registration. A second call does nothing.
+func (r *Registration) Release() {
+	var err error
+	if r.lasting != nil {
+		r.lasting.Done()
+	} else if r.pool != nil && r.Region != nil {
+		err = r.pool.Unpin(r.Device, r.Region) // if it fails, the pool goes on counting it
+	}
+	if err == nil && r.standIn != (pool.Buffer{}) {
+		r.standIn.Release()
+	}
+	*r = Registration{}
+}

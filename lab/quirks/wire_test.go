@@ -1,0 +1,84 @@
+//go:build linux
+
+package quirks
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
+)
+
+// These tests change the cable, so none is parallel.
+
+// Matches for tc, on RoCE over IPv4. The opcode is the first byte after the UDP header.
+const (
+	roce      = "match ip protocol 17 0xff match ip dport 4791 0xffff"
+	connected = roce + " match u8 0 0xe0 at 28"
+	// readyToUse is the last message of the handshake: a datagram with that attribute.
+	readyToUse = roce + " match u8 0x64 0xff at 28 match u16 0x14 0xffff at 64"
+)
+
+var cableEnds = []string{"veth0", "veth1"}
+
+// filter applies the rules, in order, to what arrives at either end of the cable.
+func filter(t *testing.T, rules ...string) {
+	var script string
+	for _, dev := range cableEnds {
+		script += "qdisc add dev " + dev + " ingress\n"
+		for i, rule := range rules {
+			script += fmt.Sprintf("filter add dev %s ingress pref %d protocol ip u32 %s\n", dev, i+1, rule)
+		}
+	}
+	t.Cleanup(func() { shell(t, "tc qdisc del dev veth0 ingress; tc qdisc del dev veth1 ingress") })
+	shell(t, "echo '"+script+"' | tc -batch -")
+}
+
+// matched returns how many packets each rule has taken at one end.
+func matched(t *testing.T, dev string) (packets []int) {
+	for _, m := range regexp.MustCompile(`Sent \d+ bytes (\d+) pkt`).FindAllStringSubmatch(shell(t, "tc -s filter show dev "+dev+" ingress"), -1) {
+		n, err := strconv.Atoi(m[1])
+		must(t, err)
+		packets = append(packets, n)
+	}
+	return packets
+}
+
+func TestTrafficClassIsOnTheWire(t *testing.T) {
+	if !under(t) {
+		return
+	}
+	filter(t, connected+" match ip tos 104 0xfc action pass", connected+" action pass")
+	connect(t, "rdma", far, near+serve(t, "rdma", near, conn.Config{}), conn.Config{TrafficClass: 104})
+	for _, dev := range cableEnds {
+		if n := matched(t, dev); n[0] == 0 || n[1] > 0 {
+			t.Errorf("%s got %d packets of the class, and %d others", dev, n[0], n[1])
+		}
+	}
+}
+
+func TestAckTimeoutNoticesADeadPath(t *testing.T) {
+	if !under(t) {
+		return
+	}
+	filter(t, connected+" action drop")
+	// With the default, the retries would outlast the liveness timeout.
+	cfg := conn.Config{AckTimeout: 2 * time.Millisecond, LivenessTimeout: 3 * time.Second}
+	c, err := dial("rdma", far, near+serve(t, "rdma", near, conn.Config{}), cfg)
+	must(t, err)
+	wantWords(t, echo(c, 1), "retry exceeded")
+}
+
+func TestDataStandsInForTheLastMessageOfTheHandshake(t *testing.T) {
+	if !under(t) {
+		return
+	}
+	filter(t, readyToUse+" action drop")
+	connect(t, "rdma", far, near+serve(t, "rdma", near, conn.Config{}), conn.Config{})
+	if matched(t, "veth0")[0] == 0 {
+		t.Error("the message was not dropped")
+	}
+}

@@ -1,0 +1,328 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"net"
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// allocatedBy returns how many bytes f allocates.
+func allocatedBy(f func()) int64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return int64(after.TotalAlloc - before.TotalAlloc)
+}
+
+func heapWithoutPools() int64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.GC() // which empties the pools
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}
+
+func wantMemory(t *testing.T, s *service, least, most int64) {
+	t.Helper()
+	synctest.Wait()
+	if n := s.Stats().Memory; n < least || n > most {
+		t.Errorf("the server counts %d bytes, want %d to %d", n, least, most)
+	}
+}
+
+func TestServerMemoryFollowsArrivedBytes(t *testing.T) {
+	for _, arrived := range []int64{0, 2 * mib} {
+		inBubble(t, ServerConfig{MaxBytesInFlight: 1 << 40}, func(t *testing.T, s *service) {
+			c, body := s.withholding(t, dataFrame, int(arrived/chunkSize)), vast(1024)
+			before := heapWithoutPools()
+			for range 8 {
+				startBuffers(t.Context(), c, "echo", body)
+			}
+			most := 2*mib + 6*arrived
+			wantMemory(t, s, max(mib, arrived), most)
+			if grown := heapWithoutPools() - before; grown > most+2*mib {
+				t.Errorf("after %d bytes of 8 GiB, the heap has grown by %d", arrived, grown)
+			}
+			elapse(3 * time.Minute)
+			wantMemory(t, s, 0, 0)
+		})
+	}
+}
+
+func TestClientMemoryFollowsArrivedBytes(t *testing.T) {
+	inBubble(t, ServerConfig{MaxBytesInFlight: 1 << 40}, func(t *testing.T, s *service) {
+		c, body := s.withholding(t, pullFrame, 0), vast(1024)
+		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: body}, nil })
+		n := allocatedBy(func() {
+			for range 8 {
+				startCall(t.Context(), c, "get", nil)
+			}
+			synctest.Wait()
+		})
+		if n < mib || n > 4*mib {
+			t.Errorf("replies that were only announced took %d bytes", n)
+		}
+	})
+}
+
+// reserving serves "reserve", which reserves n bytes and then waits at the gate that it returns.
+func (s *service) reserving(n int64) *gate {
+	g := s.gate("reserve")
+	wait := (*s.handlers.Load())["reserve"].plain
+	s.HandleFunc("reserve", func(ctx context.Context, req []byte) ([]byte, error) {
+		if err := Reserve(ctx, n); err != nil {
+			return nil, err
+		}
+		return wait(ctx, req)
+	})
+	return g
+}
+
+func TestMaxMemoryIsSharedFairly(t *testing.T) {
+	const clients, limit = 4, 40 * mib
+	inBubble(t, ServerConfig{MaxMemory: limit}, func(t *testing.T, s *service) {
+		s.HandleFunc("work", func(ctx context.Context, _ []byte) ([]byte, error) {
+			err := Reserve(ctx, mib)
+			<-time.After(time.Second)
+			return nil, err
+		})
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		// The first comes earliest, and asks for the most.
+		for i := range clients {
+			c := s.client(t, nil)
+			for range max(20, 100-100*i) {
+				go func() {
+					for roundTrip(ctx, c, "work", nil) == nil {
+					}
+				}()
+			}
+			wantMemory(t, s, limit/4, limit+mib)
+			elapse(300 * time.Millisecond)
+		}
+		elapse(5 * time.Second)
+		const share = limit * 7 / 8 / (clients + 1)
+		s.mu.Lock()
+		s.memory.mu.Lock()
+		for ss := range s.sessions {
+			if held := ss.bodies.held; held < share-2*mib || held > share+2*mib {
+				t.Errorf("a connection holds %d bytes, and its share is %d", held, share)
+			}
+		}
+		s.memory.mu.Unlock()
+		s.mu.Unlock()
+		cancel()
+		elapse(2 * time.Second)
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestBodiesLargerThanMaxMemoryTakeTurns(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: mib, MaxBytesInFlight: 3 * mib}, func(t *testing.T, s *service) {
+		// A call's reply must not wait for its own request, nor one reservation for another.
+		s.HandleFunc("twice", func(ctx context.Context, req []byte) ([]byte, error) {
+			for range 2 {
+				if err := Reserve(ctx, 2*mib); err != nil {
+					return nil, err
+				}
+			}
+			return req, nil
+		})
+		var calls []<-chan error
+		for range 3 {
+			c := s.client(t, nil)
+			calls = append(calls, startCall(t.Context(), c, "twice", make([]byte, 2*mib)), startCall(t.Context(), c, "twice", nil))
+		}
+		for _, call := range calls {
+			must(t, <-call)
+		}
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestSmallCallsPastMaxMemoryFail(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: mib}, func(t *testing.T, s *service) {
+		c, g := s.client(t, nil), s.gate("wait")
+		var calls []<-chan error
+		for range 20 {
+			calls = append(calls, startCall(t.Context(), c, "wait", make([]byte, 60*kib)))
+			synctest.Wait()
+		}
+		const fits = (freeArrivals + mib/2) / (60 * kib)
+		mustEcho(t, s.client(t, nil), 60*kib)
+		g.open()
+		for _, call := range calls[:fits] {
+			must(t, <-call)
+		}
+		for _, call := range calls[fits:] {
+			wantError(t, <-call, ResourceExhausted, notSent, "MaxMemory")
+		}
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+// Replies of one cached value can count for any amount, and take no memory at all.
+func TestUnreservedRepliesLeaveOthersTheirRoom(t *testing.T) {
+	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+		body := vast(5 << 10)
+		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: body}, nil })
+		stuck := s.withholding(t, pullFrame, 0)
+		go stuck.CallBuffers(t.Context(), "get", Message{}, body) //nolint:errcheck // it never ends
+		wantMemory(t, s, 5<<30, 5<<30)
+		c, g := s.client(t, nil), s.gate("wait")
+		for range 10 {
+			startCall(t.Context(), c, "wait", make([]byte, 60*kib))
+			startCall(t.Context(), c, "wait", make([]byte, 100*kib))
+		}
+		synctest.Wait()
+		if len(g.entered) != 20 {
+			t.Errorf("%d of 20 calls reached their handlers", len(g.entered))
+		}
+	})
+}
+
+func TestLargeBodiesLeaveRoomForSmallCalls(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: 16 * mib}, func(t *testing.T, s *service) {
+		s.reserving(256 * kib)
+		for range 8 {
+			c := s.client(t, nil)
+			for range 32 {
+				startCall(t.Context(), c, "reserve", nil)
+			}
+			synctest.Wait()
+		}
+		c, g := s.client(t, nil), s.gate("wait")
+		for range 16 {
+			startCall(t.Context(), c, "wait", make([]byte, 60*kib))
+		}
+		synctest.Wait()
+		if len(g.entered) != 16 {
+			t.Errorf("%d of 16 small calls reached their handlers", len(g.entered))
+		}
+	})
+}
+
+func TestReserve(t *testing.T) {
+	inBubble(t, ServerConfig{MaxBytesInFlight: 16 * mib}, func(t *testing.T, s *service) {
+		c, g := s.client(t, nil), s.reserving(8*mib)
+		first, cancel := context.WithCancel(t.Context())
+		startCall(first, c, "reserve", nil)
+		ended := <-g.entered
+		for range 3 {
+			startCall(t.Context(), c, "reserve", nil)
+		}
+		wantMemory(t, s, 16*mib, 16*mib)
+		cancel()
+		wantMemory(t, s, 16*mib, 16*mib)
+		if len(g.entered) != 2 {
+			t.Errorf("%d more handlers have room, want 2", len(g.entered))
+		}
+		wantError(t, roundTrip(t.Context(), c, "reserve", nil), ResourceExhausted, sent, "MaxBytesInFlight for replies")
+		wantError(t, Reserve(ended, 1), FailedPrecondition, sent, "after its handler returned")
+		wantError(t, Reserve(<-g.entered, -1), InvalidArgument, sent, "not -1")
+		wantError(t, Reserve(t.Context(), 1), InvalidArgument, sent, "handler's context")
+		must(t, c.Close())
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestReserveDoesNotWaitForItsOwnCall(t *testing.T) {
+	inBubble(t, ServerConfig{MaxBytesInFlight: 3 * mib}, func(t *testing.T, s *service) {
+		s.HandleFunc("twice", func(ctx context.Context, _ []byte) ([]byte, error) {
+			return nil, errors.Join(Reserve(ctx, 2*mib), Reserve(ctx, 2*mib))
+		})
+		must(t, roundTrip(t.Context(), s.client(t, nil), "twice", nil))
+	})
+}
+
+func TestLostConnectionGivesBackItsCallsMemory(t *testing.T) {
+	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: vast(1)}, nil })
+		c := s.withholding(t, pullFrame, 0)
+		for range 10 {
+			startCall(t.Context(), c, "get", make([]byte, 60*kib))
+		}
+		wantMemory(t, s, 10*mib+1, 11*mib)
+		elapse(3 * time.Minute)
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+// The client reads no reply, so the refusals wait at the server.
+func TestRefusedCallsKeepNoBodies(t *testing.T) {
+	const calls = 400
+	s := pipe().serve(t, &ServerConfig{MaxMemory: mib, MaxCalls: calls, MaxBytesInFlight: calls * mib})
+	c, body := s.deaf(t), make([]byte, chunkSize)
+	before := heapWithoutPools()
+	for id := range uint64(calls) {
+		_, err := c.Write(rawMessage(kindCall, 0, id+1, message{name: []byte("echo"), size: chunkSize, inline: body}))
+		must(t, err)
+	}
+	if grown := heapWithoutPools() - before; grown > 10*mib {
+		t.Errorf("the heap has grown by %d bytes", grown)
+	}
+}
+
+// The formula is that of docs/rpc.md. Each client asks for all that it can, and pulls no reply.
+func TestWorstCaseMemory(t *testing.T) {
+	cfg := ServerConfig{MaxMemory: 8 * mib, MaxConnections: 4, MaxCalls: 48, MaxStreams: 1, MaxBytesInFlight: 64 * mib}
+	cfg.MaxBodySize, cfg.MaxHeaderSize = 2*mib, kib
+	const reply = mib
+	shared := cfg.MaxMemory + 2*cfg.MaxBodySize + reply
+	worst := shared + int64(cfg.MaxConnections*(4*mib+3*cfg.MaxHeaderSize+(cfg.MaxCalls+cfg.MaxStreams)*16*kib))
+	inBubble(t, cfg, func(t *testing.T, s *service) {
+		s.gate("wait")
+		s.HandleFunc("get", func(ctx context.Context, _ []byte) ([]byte, error) {
+			if err := Reserve(ctx, reply); err != nil {
+				return nil, err
+			}
+			return make([]byte, reply), nil
+		})
+		large, small, into := vast(2), [][]byte{make([]byte, chunkSize)}, vast(1)
+		before := heapWithoutPools()
+		for range cfg.MaxConnections {
+			c := s.withholding(t, pullFrame, 0)
+			for range cfg.MaxCalls / 3 {
+				go c.CallBuffers(t.Context(), "get", Message{}, into) //nolint:errcheck // it never ends
+				startBuffers(t.Context(), c, "wait", large)
+				startBuffers(t.Context(), c, "wait", small)
+			}
+		}
+		wantMemory(t, s, cfg.MaxMemory/2, shared)
+		if grown := heapWithoutPools() - before; grown > worst {
+			t.Errorf("the heap has grown by %d bytes, and the worst case is %d", grown, worst)
+		}
+		elapse(3 * time.Minute)
+		must(t, s.Close())
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestIdleConnectionsGiveUpTheirBuffers(t *testing.T) {
+	const clients = 16
+	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+		var all []*Client
+		for range clients {
+			near, far := net.Pipe()
+			s.adopt(far)
+			c := NewClient(near, nil)
+			defer c.Close()
+			mustEcho(t, c, 8)
+			all = append(all, c)
+		}
+		before := heapWithoutPools()
+		for _, c := range all {
+			mustEcho(t, c, chunkSize)
+			mustEcho(t, c, 300*kib)
+		}
+		elapse(time.Second)
+		if each := (heapWithoutPools() - before) / clients; each > 32*kib {
+			t.Errorf("after large calls, an idle connection keeps %d bytes more", each)
+		}
+	})
+}

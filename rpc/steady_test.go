@@ -1,0 +1,37 @@
+package rpc
+
+import (
+	"testing"
+
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/testenv"
+)
+
+func TestSteadyLoadMakesNoSlowVerb(t *testing.T) {
+	if testenv.InVM() || testenv.Modelled() {
+		t.Skip("it brings its own card models, on shm")
+	}
+	const size = 2*mib + 300*kib
+	for _, name := range []string{"mlx5", "bnxt_re", "mana"} {
+		t.Run(name, func(t *testing.T) {
+			card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices[name])
+			on := fabricWith(conn.Config{}, backend.Set{SHM: card, Pool: testenv.NewPool(t, 0)})
+			c := on.fixedClient(t, on.serve(t, nil).address, Config{})
+			ctx := patient(t)
+			buffers := [][]byte{pooledBuffer(t, size), registeredBuffer(t, size), heapBuffer(t, size)}
+			testenv.ExpectNoSlowVerbs(t, card, func() {
+				mustEcho(t, c, 64)
+				mustEcho(t, c, size)
+				for _, b := range buffers {
+					_, err := c.CallBuffers(ctx, "echo-buffers", Message{Body: [][]byte{b}}, [][]byte{b})
+					must(t, err)
+				}
+			})
+			if stats := c.Stats(); (stats.SentByRead > stats.SentByStream) != (name == "mlx5") {
+				t.Errorf("the wrong way was taken: %+v", stats)
+			}
+		})
+	}
+}
