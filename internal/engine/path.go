@@ -91,10 +91,16 @@ func (h pathHandler) Event(ev verbs.Event) {
 		return
 	}
 	h.c.inBackground(func(c *Conn) {
-		if !h.link.Stopped() {
-			h.link.Lose(ev.Err)
-			c.linkLost()
+		if h.link.Stopped() {
+			return
 		}
+		// A peer also disconnects when it has refused our work, and the completion that says so
+		// may be waiting. On shared memory the disconnect must stand, as it vouches for the will.
+		if ev.Kind == verbs.Disconnected && h.link.SharedMemory() == nil {
+			c.drainLink()
+		}
+		h.link.Lose(ev.Err)
+		c.linkLost()
 	})()
 }
 

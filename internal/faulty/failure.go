@@ -67,6 +67,12 @@ func (e *Endpoint) Break(status verbs.Status) {
 	}
 }
 
+// BreakAndDisconnect is Break, where the news of the peer's disconnect overtakes the completion.
+func (e *Endpoint) BreakAndDisconnect(status verbs.Status) {
+	e.broken.Store(uint32(status))
+	e.Inject(verbs.Event{Kind: verbs.Disconnected, Err: verbs.ErrDisconnected})
+}
+
 // pollBroken reports the failure, and leaves the flush to Disconnect.
 func (q *qp) pollBroken(out []verbs.Completion, status verbs.Status) (n int, busy bool, err error) {
 	switch {

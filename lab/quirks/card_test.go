@@ -106,6 +106,9 @@ func TestCardRefusesARevokedKey(t *testing.T) {
 	if must(t, err); len(calls(t, "invalidate")) == 0 {
 		t.Fatal("the window was not revoked by invalidation")
 	}
+	// The owner's disconnect could end the reader's QP before its device has seen the refusal.
+	begin(t, "hold-error")
+	defer end(t, "hold-error")
 	begin(t, "stale-read")
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()

@@ -11,6 +11,7 @@
 //   stale-read    the next send of the QP that read last repeats that READ
 //   hold-rdmaN    opening that device waits for the quirk to end
 //   hold-rtr      so does a dialer's move to RTR, which is inside rdma_get_cm_event
+//   hold-error    and the move to the error state, with which a disconnect begins
 //
 // Each call of interest adds a line to $QUIRKS/calls.
 #define _GNU_SOURCE
@@ -162,6 +163,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) {
 	if (mask & IBV_QP_TIMEOUT) record("modify_qp timeout=%d retries=%d", attr->timeout, attr->retry_cnt);
 	else record("modify_qp state=%d", attr->qp_state);
 	if (attr->qp_state == IBV_QPS_RTR && reading_event) hold("rtr");
+	if (attr->qp_state == IBV_QPS_ERR) hold("error");
 	return REAL(ibv_modify_qp)(qp, attr, mask);
 }
 
