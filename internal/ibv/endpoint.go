@@ -82,7 +82,11 @@ func (e *endpoint) Stranger() error            { return nil }
 func (e *endpoint) RemoteAddr() netip.AddrPort { return e.remote }
 
 func (e *endpoint) Port() (verbs.PortInfo, error) {
-	return queryPort(e.dev.ctx, int(e.id.port_num))
+	port, err := queryPort(e.dev.ctx, int(e.id.port_num))
+	if err == nil && e.softRoCE() && carrierLost(port.Device) {
+		port.State = verbs.PortDown
+	}
+	return port, err
 }
 
 func (e *endpoint) cmEvent(ev cmEvent) {

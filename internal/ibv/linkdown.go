@@ -15,8 +15,16 @@ import (
 // linkSettle outlasts the kernel's delay in reporting that a carrier is lost.
 const linkSettle = 1500 * time.Millisecond
 
+func (e *endpoint) softRoCE() bool { return e.dev.limits.KernelDriven && !e.dev.limits.IWARP }
+
+// carrierLost asks the interface under a Soft-RoCE device. The device's port stays active until
+// the kernel has reported the loss, and a query of it may have waited for the very call that caused it.
+func carrierLost(device string) bool {
+	return attribute(interfaceClass, attribute(deviceClass, device, "parent"), "carrier") == "0"
+}
+
 func (e *endpoint) linkInDoubt() bool {
-	if l := e.dev.limits; !l.KernelDriven || l.IWARP || e.peerLeft.Load() {
+	if !e.softRoCE() || e.peerLeft.Load() {
 		return false
 	}
 	// That is how a send fails when the interface refuses it.

@@ -17,9 +17,10 @@ import (
 // The libraries leave out a device that they cannot use, and do not say why. The
 // kernel's own files do.
 const (
-	deviceDir   = "/dev/infiniband"
-	deviceClass = "/sys/class/infiniband"
-	verbsClass  = "/sys/class/infiniband_verbs"
+	deviceDir      = "/dev/infiniband"
+	deviceClass    = "/sys/class/infiniband"
+	verbsClass     = "/sys/class/infiniband_verbs"
+	interfaceClass = "/sys/class/net"
 )
 
 func glob(dir, pattern string) []string {

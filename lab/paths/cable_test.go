@@ -18,6 +18,7 @@ import (
 type cable struct {
 	// near is the dialer's end, and far the listener's.
 	near, far end
+	number    int32
 }
 
 type end struct{ name, addr, mac string }
@@ -29,7 +30,7 @@ func planCable() *cable {
 	plan := func(side int) end {
 		return end{fmt.Sprintf("lab%d%c", n, 'a'+side-1), fmt.Sprintf("198.18.%d.%d", n, side), fmt.Sprintf("02:00:00:01:%02x:%02x", n, side)}
 	}
-	return &cable{plan(1), plan(2)}
+	return &cable{plan(1), plan(2), n}
 }
 
 // expand replaces NEAR and FAR with the names of the ends.
@@ -54,6 +55,16 @@ func switchedCable(t *testing.T) *cable {
 	return planCable().lay(t, `link add NEARs up mtu 9000 type bridge
 		link add NEARp up mtu 9000 master NEARs type veth peer name NEAR
 		link add FARp up mtu 9000 master NEARs type veth peer name FAR`).withDevices(t)
+}
+
+// unplug takes both carriers of a switchedCable away in one call. The kernel tells the devices
+// only when that call ends, and spare links draw it out, so the ends lose their paths meanwhile.
+func (c *cable) unplug(t *testing.T) {
+	lines := "link set NEARp group GROUP\nlink set FARp group GROUP\n"
+	for i := range 8 {
+		lines += fmt.Sprintf("link add NEARx%d up group GROUP type bridge\n", i)
+	}
+	c.ip(t, strings.ReplaceAll(lines+"link set group GROUP down", "GROUP", fmt.Sprint(c.number)))
 }
 
 // bondedCable has a bond at its far end, of FAR0 and FAR1. Their ports are FAR0p and FAR1p.
