@@ -68,14 +68,21 @@ type rejoinQueue struct {
 }
 
 func (r *rejoin) switched(s engine.Switch) {
+	if s.Cause != engine.Restored {
+		return
+	}
+	r.env.rejoins.mu.Lock()
+	defer r.env.rejoins.mu.Unlock()
+	r.restored = time.Now()
+}
+
+// left queues the connection without waiting for a word from the peer. After a cut cable, TCP
+// may stay silent past the liveness timeout, and then only a new fast path shows that the peer lives.
+func (r *rejoin) left() {
 	<-r.started
 	all, key := &r.env.rejoins, route{r.local.Addr(), r.first}
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if s.Cause == engine.Restored {
-		r.restored = time.Now()
-		return
-	}
 	if time.Since(r.restored) > lastRejoinPause {
 		r.pause = 0
 	}

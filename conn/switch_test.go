@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -25,6 +27,8 @@ type switchRig struct {
 	*faultyStack
 	env *conn.DialEnv
 	l   acceptor
+	// socket is the TCP socket of the last dial.
+	socket syscall.RawConn
 }
 
 func newSwitchRig(t *testing.T, cfg conn.Config) *switchRig {
@@ -48,6 +52,7 @@ func (r *switchRig) pair(t *testing.T) (client, server *conn.Conn) {
 	t.Helper()
 	d := r.dialer()
 	d.FallbackDelay = never
+	d.Control = func(_, _ string, c syscall.RawConn) error { r.socket = c; return nil }
 	c, err := d.DialIn(r.ctx, r.env, "tcp", net.JoinHostPort(r.host, fmt.Sprint(r.l.Addr().(*net.TCPAddr).Port)))
 	client, server = r.adopt(t, c, err).(*conn.Conn), r.accept(t, r.l).(*conn.Conn)
 	wantWorking(t, client, server)
@@ -125,6 +130,28 @@ func TestStreamOutlivesItsPathAndGetsAnother(t *testing.T) {
 	}
 }
 
+func TestNewPathIsSoughtWhileTCPIsSilent(t *testing.T) {
+	r := newSwitchRig(t, conn.Config{})
+	a, b := r.pair(t)
+	dropAll := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
+	noError(t, r.socket.Control(func(fd uintptr) {
+		noError(t, unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &dropAll))
+	}))
+	before := len(r.Endpoints())
+	r.last(0).Break(verbs.RetryExceeded)
+	testenv.Eventually(t, func() error {
+		if len(r.Endpoints()) < before+2 {
+			return errors.New("no new path has reached the listener")
+		}
+		return nil
+	})
+	noError(t, r.socket.Control(func(fd uintptr) {
+		noError(t, unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0))
+	}))
+	awaitPath(t, conn.RDMA, 2, a, b)
+	wantWorking(t, a, b)
+}
+
 // onTCP returns a connection that has left its fast path, and cannot get another.
 func (r *switchRig) onTCP(t *testing.T) (a, b *conn.Conn) {
 	a, b = r.pair(t)
@@ -191,6 +218,19 @@ func TestAccessErrorEndsATiedConnection(t *testing.T) {
 	r.last(0).Break(verbs.RemoteAccessError)
 	wantFatal(t, readError(a), "read", syscall.ECONNRESET)
 	wantFatal(t, readError(b), "read", syscall.ECONNRESET)
+}
+
+func TestDisconnectDoesNotHideAnAccessError(t *testing.T) {
+	r := newSwitchRig(t, conn.Config{})
+	a, _ := r.pair(t)
+	r.last(0).BreakAndDisconnect(verbs.RemoteAccessError)
+	if info := a.Info(); info.Path == conn.TCP {
+		t.Fatalf("it went on over TCP: %+v", info)
+	}
+	err := readError(a)
+	if wantFatal(t, err, "read", syscall.ECONNRESET); !strings.Contains(err.Error(), "remote access error") {
+		t.Errorf("the cause is not named: %v", err)
+	}
 }
 
 func TestDeadCardCausesNoStorm(t *testing.T) {

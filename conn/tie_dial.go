@@ -210,7 +210,7 @@ func (c *choice) tied(p *fastPath, tcp *net.TCPConn, first netip.AddrPort, epoch
 		return newStreamConn(c.network, p.transport, p.Path, c.settings, t)
 	}
 	r := &rejoin{attempt: c.attempt, secret: p.secret, host: remoteOf(tcp).Addr(), first: first, epoch: epoch, started: make(chan struct{})}
-	t.Switched = r.switched
+	t.Switched, t.Left = r.switched, r.left
 	conn := newStreamConn(c.network, RDMA, p.Path, c.settings, t)
 	r.c = engine.Of(conn)
 	close(r.started)

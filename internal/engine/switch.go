@@ -16,6 +16,9 @@ type Tie struct {
 	// Switched, if set, lets the stream go on over Conn when the fast path fails. Both ends
 	// set it or neither. It is told of each switch, on a goroutine of its own.
 	Switched func(Switch)
+	// Left, if set, is called in the same way as soon as this end gives up a fast path. The
+	// switch is complete only when the peer follows on TCP, which an outage can put off for long.
+	Left func()
 	// Ended, if set, is called in the same way when the connection has no more use for a fast path.
 	Ended func()
 }
@@ -102,6 +105,9 @@ func (c *Conn) takeStep(step tie.Step) {
 		c.paths.OnTCP = true
 		if !c.stream.Writable() {
 			t.socket.Widen()
+		}
+		if left := c.cfg.Tie.Left; left != nil {
+			go left()
 		}
 	}
 	if step.Drop {

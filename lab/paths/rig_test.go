@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -109,7 +110,15 @@ func listen(t *testing.T, network, address string, cfg conn.Config) *conn.Listen
 	l, err := (&conn.ListenConfig{Config: cfg}).Listen(t.Context(), network, address)
 	must(t, err)
 	t.Cleanup(func() { _ = l.Close() })
-	return l.(*conn.Listener)
+	// Listen does not wait for a slow survey of the devices, and the guest has many.
+	ln := l.(*conn.Listener)
+	testenv.Eventually(t, func() error {
+		if s := ln.Stats(); !slices.Contains(s.Transports, conn.RDMA) {
+			return fmt.Errorf("the listener has no RDMA: %v", s.Fallbacks)
+		}
+		return nil
+	})
+	return ln
 }
 
 func at(host string, l net.Listener) string {

@@ -81,10 +81,18 @@ func cutCable(t *testing.T, u turn) {
 	c := newCable(t)
 	w := u.loadAcross(t, c)
 	mend := c.drop(t, everything)
-	time.Sleep(10 * time.Second)
-	w.awaitPath(conn.TCP)
+	// After the longer cut, TCP's next retransmission can come too late for the liveness timeout.
+	cut := 10 * time.Second
+	if *long {
+		cut = 16 * time.Second
+	}
+	time.Sleep(cut)
 	mend()
-	w.awaitReturn()
+	// An idle end may learn of the cut only now, so its being on RDMA proves nothing.
+	mended := time.Now()
+	w.awaitAll("a new path", func(info conn.Info) bool { return info.Switches > 0 && info.Path == conn.RDMA })
+	t.Logf("on RDMA %v after the repair", since(mended))
+	w.awaitREAD()
 	w.finish()
 }
 
@@ -118,8 +126,7 @@ func loseCarrier(t *testing.T, u turn) {
 	c := switchedCable(t)
 	w := u.loadBeside(t, 0, c)
 	w.outage(func() func() {
-		// The kernel reports changes once a second, so the first one delays the others.
-		c.ip(t, "link set FARp down\nlink set NEARp down")
+		c.unplug(t)
 		return func() {
 			time.Sleep(longOutage)
 			c.ip(t, "link set FARp up\nlink set NEARp up")
