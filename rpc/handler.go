@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"runtime"
 	"strconv"
 	"sync"
 	"time"
@@ -83,7 +84,19 @@ func (c *serverCall) mayRunInline() bool {
 		c.s.out.hasRoom(bulkQueueLimit) && !c.s.replies.overdrawn()
 }
 
-func (c *serverCall) serve() { c.run(nil) }
+func (c *serverCall) serve() {
+	growStack()
+	c.run(nil)
+}
+
+// growStack gives a new goroutine the stack that a reply needs, while there is only one frame to
+// move. Otherwise the stack is copied deep in the reply, under the session's locks.
+//
+//go:noinline
+func growStack() {
+	var frame [2 << 10]byte
+	runtime.KeepAlive(&frame)
+}
 
 var epoch = time.Now()
 
