@@ -148,10 +148,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 				_, err := io.ReadFull(a, p)
 				noError(t, err)
 			}
-			for range scaled(100) {
-				roundTrip()
-			}
-			if n := testenv.Allocs(scaled(100), roundTrip); n != 0 {
+			if n := testenv.Allocs(roundTrip); n != 0 {
 				t.Errorf("a round trip of %d bytes allocates %v times", size, n)
 			}
 			noError(t, a.Close())

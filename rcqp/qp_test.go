@@ -461,10 +461,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 							left -= n
 						}
 					}
-					for range scaled(100) {
-						round()
-					}
-					if n := testenv.Allocs(scaled(100), round); n != 0 {
+					if n := testenv.Allocs(round); n != 0 {
 						t.Errorf("a round with %d bytes allocates %v times", size, n)
 					}
 				}

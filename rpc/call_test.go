@@ -333,15 +333,11 @@ func TestSmallCallAllocations(t *testing.T) {
 	if race.Enabled {
 		t.Skip("the race detector allocates")
 	}
-	runs := 100
-	if testenv.InVM() {
-		runs = 15
-	}
 	for _, on := range []carrier{fabric, tcp} {
 		s := on.serve(t, nil)
 		c, req, ctx := s.client(t, nil), noise(1, 64), patient(t)
 		call := func() { must(t, roundTrip(ctx, c, "echo", req)) }
-		if n := testenv.Allocs(runs, call); n > 4 {
+		if n := testenv.Allocs(call); n > 4 {
 			t.Errorf("on %s, a small call makes %v allocations", on.name, n)
 		}
 	}

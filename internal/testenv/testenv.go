@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -112,15 +113,25 @@ func poll(check func() error) error {
 	}
 }
 
-// Allocs returns how often a call of f allocates. It takes the median of the runs, because
-// the count is the whole process's, and periodic work falls into some of them.
-func Allocs(runs int, f func()) int {
-	counts := make([]int, runs)
+// Allocs returns how often a call of f allocates in the steady state, counting the whole
+// process. It is the median of many calls, however slow the machine is: a new connection's
+// lists grow in a dozen or so of them, at moments that depend on timing, and periodic work
+// falls into others.
+func Allocs(f func()) int {
+	// The runtime caches goroutines, waiters and timers for each processor, and allocates them
+	// again after a change of GOMAXPROCS. So one processor serves for all of the calls.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var counts [101]int
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
 	for i := range counts {
-		counts[i] = int(testing.AllocsPerRun(1, f))
+		before := stats.Mallocs
+		f()
+		runtime.ReadMemStats(&stats)
+		counts[i] = int(stats.Mallocs - before)
 	}
-	slices.Sort(counts)
-	return counts[runs/2]
+	slices.Sort(counts[:])
+	return counts[len(counts)/2]
 }
 
 // ExpectNoSlowVerbs fails the test unless round, repeated, comes to make no slow verb call.
