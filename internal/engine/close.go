@@ -117,6 +117,7 @@ func (c *Conn) finish() {
 	c.link.Finish(c.stream.Closed())
 	if c.canSwitch() && (c.tcp.needed || len(c.stream.Buffered()) > 0) {
 		c.tcp.socket.Widen()
+		c.flushTCP()
 	}
 	c.endMove()
 	c.flushBuffered()

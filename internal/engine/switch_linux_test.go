@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
@@ -189,6 +191,35 @@ func TestCloseWriteEndsAMove(t *testing.T) {
 			if p := c.Paths(); p.Moving || p.OnTCP == answered {
 				t.Errorf("%+v", p)
 			}
+		})
+	}
+}
+
+// Linux reports room only while a third of the send buffer is free, and takes bytes until none is.
+func TestCloseUsesRoomThatTheKernelDoesNotReport(t *testing.T) {
+	for name, end := range map[string]func(*engine.Conn) error{"Close": (*engine.Conn).Close, "CloseWrite": (*engine.Conn).CloseWrite} {
+		t.Run(name, func(t *testing.T) {
+			r := rigOn(t, card, config(t))
+			c, peer := r.start(dialing), r.play(listening)
+			// A higher limit on unsent bytes stands for those in flight on a network, which
+			// loopback does not have. Linux doubles the size of the buffer.
+			const buffer, queued = 416 << 10, 290 << 10
+			raw, err := r.sockets[dialing].SyscallConn()
+			check(t, err)
+			check(t, raw.Control(func(fd uintptr) {
+				check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, queued))
+			}))
+			check(t, r.sockets[dialing].SetWriteBuffer(buffer/2))
+			peer.send(left, tie.Frame{Kind: tie.Data, Window: 16 << 20})
+			r.awaitPath(true, 1)
+			written := 0
+			until(t, "the window has opened, and the socket takes no more", func() bool {
+				for n := 1; n > 0; written += n {
+					n = c.TryWrite(make([]byte, 8<<10))
+				}
+				return written > queued
+			})
+			check(t, end(c))
 		})
 	}
 }

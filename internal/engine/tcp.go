@@ -98,20 +98,23 @@ func (t *tcpPath) queueBytes(f tie.Frame, b []byte) uint64 {
 
 // flushTCP gives the kernel what it will take. It leaves a failure for readTCP to find,
 // after the frames that came before it.
+//
+// It tries even while a goroutine awaits room. Linux reports room only once a third of the
+// send buffer is free, and the end of a stream may have to fit into less.
 func (c *Conn) flushTCP() {
 	t := c.tcp
-	for !t.awaitingRoom && t.written < len(t.out) {
+	for t.written < len(t.out) {
 		n, err := t.socket.Write(t.out[t.written:])
 		t.written += n
 		if err != nil {
 			t.written = len(t.out)
 		} else if n == 0 {
-			t.awaitingRoom = true
-			go c.awaitTCPRoom(t)
+			if !t.awaitingRoom {
+				t.awaitingRoom = true
+				go c.awaitTCPRoom(t)
+			}
+			return
 		}
-	}
-	if t.written < len(t.out) {
-		return
 	}
 	t.out, t.written = t.out[:0], 0
 	if cap(t.out) > stream.FrameSize || t.paths.State() == tie.Fast {

@@ -69,7 +69,8 @@ func result(call string, n int, err error) (int, error) {
 	return max(n, 0), os.NewSyscallError(call, err)
 }
 
-// AwaitRoom blocks until a Write may succeed, or the socket has failed or been closed.
+// AwaitRoom blocks until the kernel reports room, or the socket has failed or been closed.
+// A Write may succeed sooner.
 func (s *Socket) AwaitRoom() {
 	_ = s.raw.Write(func(fd uintptr) bool { return ready(fd, unix.POLLOUT) })
 }
