@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"math"
 	"net/netip"
 	"os"
 	"slices"
@@ -201,15 +202,14 @@ func TestCloseUsesRoomThatTheKernelDoesNotReport(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := rigOn(t, card, config(t))
 			c, peer := r.start(dialing), r.play(listening)
-			// A higher limit on unsent bytes stands for those in flight on a network, which
-			// loopback does not have. Linux doubles the size of the buffer.
-			const buffer, queued = 416 << 10, 290 << 10
 			raw, err := r.sockets[dialing].SyscallConn()
 			check(t, err)
+			// Unsent bytes stand for those in flight on a network, which loopback does not have.
 			check(t, raw.Control(func(fd uintptr) {
-				check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, queued))
+				check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32))
 			}))
-			check(t, r.sockets[dialing].SetWriteBuffer(buffer/2))
+			const buffer = 416 << 10
+			check(t, r.sockets[dialing].SetWriteBuffer(buffer/2)) // which Linux doubles
 			peer.send(left, tie.Frame{Kind: tie.Data, Window: 16 << 20})
 			r.awaitPath(true, 1)
 			written := 0
@@ -217,8 +217,10 @@ func TestCloseUsesRoomThatTheKernelDoesNotReport(t *testing.T) {
 				for n := 1; n > 0; written += n {
 					n = c.TryWrite(make([]byte, 8<<10))
 				}
-				return written > queued
+				return written > buffer/2
 			})
+			// These make up for what a delayed acknowledgement frees. The peer never reads them.
+			check(t, raw.Control(func(fd uintptr) { check(t, errorOf(unix.Write(int(fd), make([]byte, 48<<10)))) }))
 			check(t, end(c))
 		})
 	}

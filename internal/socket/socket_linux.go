@@ -12,8 +12,8 @@ import (
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
 )
 
-// unsentLimit keeps most of the socket's buffer free, for Widen. The kernel still has all
-// in flight that the network can hold.
+// unsentLimit keeps most of the socket's buffer free, for Widen, when the peer stops reading.
+// The kernel still has all in flight that the network can hold.
 const unsentLimit = 128 << 10
 
 // usualBufferLimit is the largest send buffer that a program can ask for, with the default net.core.wmem_max.
@@ -26,6 +26,8 @@ type Socket struct {
 	raw   syscall.RawConn
 	fd    int
 	watch fdwatch.Watch
+	// room is how much Write may add to the send buffer before it measures that again.
+	room int
 }
 
 // Watch takes conn, even if it fails, and calls onInput as package fdwatch does.
@@ -58,8 +60,25 @@ func (s *Socket) Read(b []byte) (int, error) {
 
 // Write returns how much the kernel took.
 func (s *Socket) Write(b []byte) (int, error) {
-	n, err := unix.SendmsgN(s.fd, b, nil, nil, unix.MSG_NOSIGNAL)
+	if s.room < len(b) {
+		s.room = s.measureRoom()
+	}
+	if s.room == 0 {
+		return 0, nil
+	}
+	n, err := unix.SendmsgN(s.fd, b[:min(len(b), s.room)], nil, nil, unix.MSG_NOSIGNAL)
+	s.room -= max(n, 0)
 	return result("write", n, err)
+}
+
+// measureRoom keeps back a quarter of the buffer that Widen can get, since bytes in flight
+// could otherwise fill it. That holds the rest of a frame and the small writes behind it. It
+// is less than the third that must be free for the kernel to report room, so AwaitRoom blocks
+// whenever Write has none.
+func (s *Socket) measureRoom() int {
+	size, _ := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+	queued, _ := unix.IoctlGetUint32(s.fd, unix.SIOCOUTQ)
+	return max(0, max(size, usualBufferLimit)/4*3-int(queued))
 }
 
 func result(call string, n int, err error) (int, error) {
@@ -82,6 +101,7 @@ func ready(fd uintptr, event int16) bool {
 
 // Widen lets the kernel take the last bytes of a stream, although the peer reads nothing.
 func (s *Socket) Widen() {
+	s.room = math.MaxInt
 	_ = unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32)
 	// The kernel lowers a request to its limit, which may be less than it has given by itself.
 	if size, _ := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size < usualBufferLimit {

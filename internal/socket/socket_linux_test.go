@@ -3,6 +3,7 @@ package socket
 import (
 	"errors"
 	"io"
+	"math"
 	"net"
 	"syscall"
 	"testing"
@@ -85,6 +86,19 @@ func TestWidenMakesRoomThoughThePeerReadsNothing(t *testing.T) {
 	must(t, err)
 	if more := fill(t, s); more < 64<<10 || after < before {
 		t.Errorf("it took %d bytes more, and its buffer went from %d to %d", more, before, after)
+	}
+}
+
+func TestWidenFindsRoomInABufferThatCannotGrow(t *testing.T) {
+	s, _, _ := pair(t)
+	defer s.Close(false)
+	// Unsent bytes stand for those in flight on a network, which loopback does not have.
+	must(t, unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32))
+	must(t, s.conn.SetWriteBuffer(usualBufferLimit/2)) // which Linux doubles
+	fill(t, s)
+	s.Widen()
+	if more := fill(t, s); more < 96<<10 {
+		t.Errorf("it took only %d bytes more", more)
 	}
 }
 
