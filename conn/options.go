@@ -36,7 +36,7 @@ func (c *Conn) SetWriteBuffer(bytes int) error {
 }
 
 // SetNoDelay is as in [net.TCPConn]. It has no effect on RDMA and shared memory.
-// There a write goes out at once, except that writes of up to 1 KiB are coalesced
+// There a write goes out at once, except that writes of up to 4 KiB are coalesced
 // while the peer's library is half its receive queue behind, until it catches up
 // or for at most about 10 ms.
 func (c *Conn) SetNoDelay(noDelay bool) error {
