@@ -35,7 +35,7 @@ var layers = [][]string{
 
 // testSupport lists the packages that exist for tests. They may import any
 // layer, and no layer may import them.
-var testSupport = []string{"internal/faulty", "internal/testenv"}
+var testSupport = []string{"internal/faulty", "internal/softqp", "internal/testenv"}
 
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{

@@ -22,14 +22,11 @@ func TestSend(t *testing.T) {
 
 func TestInlineSendIsCopiedDuringThePost(t *testing.T) {
 	a, b := pair(t)
-	for _, split := range []int{1, 16, caps.InlineSize} {
-		want := randomBytes(caps.InlineSize)
-		if a.Device().Limits().Pins {
-			want = want[:split]
-		}
+	for _, size := range []int{1, 16, caps.InlineSize} {
+		want := randomBytes(size)
 		msg := bytes.Clone(want)
 		b.recv(100, 1)
-		a.post(verbs.SendWR{ID: 2, Op: verbs.OpSendInline, Signal: true, Buf: msg[:split], Tail: msg[split:]})
+		a.post(inline(2, msg))
 		clear(msg)
 		b.expectMessage(1, want)
 		a.expect(2, verbs.Success)
@@ -72,7 +69,6 @@ func TestFullQueuesKeepOrder(t *testing.T) {
 	}
 }
 
-// There are more rounds than a socket holds doorbells.
 func TestArmFiresOnceForEachArming(t *testing.T) {
 	a, b := pair(t)
 	rounds := 1000
@@ -148,8 +144,7 @@ func TestMessageLargerThanItsReceive(t *testing.T) {
 	}
 }
 
-// A software device drops the completion and raises an asynchronous event. shm
-// fails the post that makes an overrun possible.
+// A software device drops the completion and raises an asynchronous event.
 func TestCQOverrunIsReported(t *testing.T) {
 	s := listen(t, anyPort(fabric.Host))
 	a := resolve(t, netip.AddrPort{}, s.Addr())
@@ -167,12 +162,7 @@ func TestCQOverrunIsReported(t *testing.T) {
 		b.recv(8, id)
 		wrs = append(wrs, inline(id, []byte("x")))
 	}
-	if err := a.qp.Post(nil, wrs); !testenv.InVM() {
-		if err == nil {
-			t.Error("the post succeeded")
-		}
-		return
-	}
+	_ = a.qp.Post(nil, wrs) // the QP may fail before all of it is posted
 	for await(t, a.events, "asynchronous event").Kind != verbs.Fatal {
 		t.Log("another event came first")
 	}

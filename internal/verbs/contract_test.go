@@ -1,4 +1,4 @@
-// These tests are the contract of a provider. They run on shm, and inside
+// These tests are the contract of a provider. They run on softqp, and inside
 // lab/rdma-vm on the kernel's Soft-RoCE or Soft-iWARP. This file has devices and
 // connections; messages and READs have their own.
 package verbs_test
@@ -16,7 +16,7 @@ import (
 )
 
 func TestDevices(t *testing.T) {
-	p := fabric.Provider(t)
+	p := provider(t)
 	names, err := p.Devices()
 	must(t, err)
 	a, b := pair(t)
@@ -30,9 +30,12 @@ func TestDevices(t *testing.T) {
 	if info.Limits != l || l.MaxQueueDepth < caps.SendDepth || l.MaxCQDepth < 2*caps.SendDepth || l.MaxReadDepth < readDepth {
 		t.Errorf("Query gives %+v and the device %+v", info.Limits, l)
 	}
-	windows := map[string]verbs.WindowSupport{"shm": verbs.ExactWindows, "rxe": verbs.LooseWindows, "siw": verbs.NoWindows}
-	if l.Windows != windows[fabric.Name] || l.IWARP != (fabric.Name == "siw") || l.KernelDriven != testenv.InVM() || l.Pins != testenv.InVM() {
-		t.Errorf("%s has the limits %+v", fabric.Name, l)
+	windows := verbs.ExactWindows
+	if testenv.InVM() {
+		windows = map[string]verbs.WindowSupport{"rxe": verbs.LooseWindows, "siw": verbs.NoWindows}[fabric.Name]
+	}
+	if l.Windows != windows || l.IWARP != (fabric.Name == "siw") || l.KernelDriven != testenv.InVM() || !l.Pins {
+		t.Errorf("%s has the limits %+v", dev.Name(), l)
 	}
 	port, err := a.Port()
 	must(t, err)
@@ -146,7 +149,7 @@ func TestDialerGivesUp(t *testing.T) {
 func TestNoListener(t *testing.T) {
 	s := listen(t, anyPort(fabric.Host))
 	must(t, s.Close())
-	ep, err := fabric.Provider(t).Resolve(t.Context(), netip.AddrPort{}, s.Addr())
+	ep, err := provider(t).Resolve(t.Context(), netip.AddrPort{}, s.Addr())
 	if err == nil {
 		a := newEnd(t, ep)
 		a.createQueues()
@@ -162,7 +165,7 @@ func TestNoListener(t *testing.T) {
 
 func TestAddressInUse(t *testing.T) {
 	s := listen(t, anyPort(fabric.Host))
-	if l, err := fabric.Provider(t).Bind(s.Addr(), false); !errors.Is(err, syscall.EADDRINUSE) {
+	if l, err := provider(t).Bind(s.Addr(), false); !errors.Is(err, syscall.EADDRINUSE) {
 		t.Fatalf("a second Bind gave %v, %v", l, err)
 	}
 	must(t, s.Close())
@@ -229,7 +232,6 @@ func TestDestroyTellsThePeer(t *testing.T) {
 
 func TestDisconnectBeforeConnectFlushes(t *testing.T) {
 	a := resolve(t, netip.AddrPort{}, listen(t, anyPort(fabric.Host)).Addr())
-	a.peer = a
 	a.createQueues()
 	a.recv(8, 1)
 	a.Disconnect()
