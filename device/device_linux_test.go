@@ -17,20 +17,16 @@ import (
 	"github.com/sluice-rdma/sluice/device"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
-	"github.com/sluice-rdma/sluice/internal/shm"
+	"github.com/sluice-rdma/sluice/internal/softqp"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// fakeCard returns shm, with faults, to stand in for the RDMA provider.
+// fakeCard returns softqp, with faults, to stand in for the RDMA provider.
 func fakeCard(t *testing.T, profile faulty.Profile) verbs.Provider {
-	inner, err := shm.Open()
-	if err != nil {
-		t.Fatal(err)
-	}
-	p := faulty.Wrap(inner, profile)
+	p := faulty.Wrap(softqp.New(), profile)
 	t.Cleanup(p.Release)
 	return p
 }
@@ -93,7 +89,7 @@ func TestListReportsWhatTheDeviceSays(t *testing.T) {
 			t.Fatalf("got %+v, %v", list, err)
 		}
 		want := device.Info{
-			Name: "shm", Firmware: list[0].Firmware, MaxQueueDepth: 11, MaxCQDepth: 22, MaxReadDepth: 33, ConfinesReads: !iwarp,
+			Name: softqp.DeviceName, Firmware: list[0].Firmware, MaxQueueDepth: 11, MaxCQDepth: 22, MaxReadDepth: 33, ConfinesReads: !iwarp,
 			Ports: []device.Port{{Number: 2, State: "ACTIVE", LinkLayer: "Ethernet", MTU: 1024}},
 		}
 		if !reflect.DeepEqual(list[0], want) {

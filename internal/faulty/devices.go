@@ -43,7 +43,7 @@ var cardCosts = map[string]time.Duration{
 }
 
 func card(p Profile, windows verbs.WindowSupport, iwarp bool) Profile {
-	p.CopiesViews, p.Costs = true, cardCosts
+	p.Costs = cardCosts
 	p.EditLimits = func(l *verbs.Limits) {
 		l.InlineSize, l.Pins, l.QueueBytes = min(l.InlineSize, 256), true, 24<<10
 		l.Windows, l.IWARP = min(l.Windows, windows), l.IWARP || iwarp

@@ -79,9 +79,6 @@ func (e *Endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	}
 	q := &qp{QP: inner, endpoint: e, caps: profile.caps(granted), limits: e.Device().Limits(), jitter: newJitter(profile.JitterSeed)}
 	e.handler.Store(&h)
-	if shared, ok := inner.(verbs.SharedMemory); ok && !profile.CopiesViews {
-		return &sharedQP{qp: q, inner: shared}, q.caps, nil
-	}
 	return q, q.caps, nil
 }
 

@@ -82,14 +82,14 @@ func (q *qp) pollBroken(out []verbs.Completion, status verbs.Status) (n int, bus
 		return 0, false, errors.New("the device failed the queue pair")
 	}
 	q.failed = true
-	out[0] = q.spoil(verbs.Completion{ID: (*q.recvs.At(0)).ID, Status: status})
+	out[0] = q.spoil(verbs.Completion{ID: *q.recvs.At(0), Status: status})
 	return 1, true, nil
 }
 
 // spoil fills the fields that a failed completion leaves undefined.
 func (q *qp) spoil(c verbs.Completion) verbs.Completion {
 	if c.Status != verbs.Success && q.endpoint.provider.profile.GarbageInErrors {
-		c.Size, c.View = 0x7eadbeef, []byte("this is not a message from the peer")
+		c.Size = 0x7eadbeef
 	}
 	return c
 }

@@ -1,5 +1,5 @@
 // Package faulty wraps a provider so that it has the limits and the faults of
-// real devices, which neither shm nor the kernel's software RDMA has. Only tests
+// real devices, which neither softqp nor the kernel's software RDMA has. Only tests
 // import it.
 package faulty
 
@@ -27,9 +27,6 @@ type Profile struct {
 	// ReadDepthLimit is the depth above which Connect and Accept give EINVAL.
 	// Limits shows it.
 	ReadDepthLimit int
-	// CopiesViews puts each message in the posted buffer, as a DMA engine does. The
-	// QP is then no verbs.SharedMemory.
-	CopiesViews bool
 	// JitterSeed, if not zero, seeds timing that the verbs allow and that quiet
 	// machines rarely show: short polls, send completions held behind receives, a
 	// pause between the last poll and arming, READs that land late, and data that

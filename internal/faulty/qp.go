@@ -19,7 +19,7 @@ type qp struct {
 	limits   verbs.Limits
 
 	lastNumber uint64
-	recvs      fifo.Queue[verbs.RecvWR]
+	recvs      fifo.Queue[uint64] // the IDs of the posted receives
 	sends      []slot
 	// withheld holds the completions of sends that the wrapped QP never got.
 	withheld fifo.Queue[verbs.Completion]
@@ -53,7 +53,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	}
 	recvs = slices.Clone(recvs)
 	for i := range recvs {
-		q.recvs.Push(recvs[i])
+		q.recvs.Push(recvs[i].ID)
 		recvs[i].ID = recvNumber
 	}
 	var passed []verbs.SendWR
@@ -98,7 +98,7 @@ func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		return fmt.Errorf("%d receives and %d sends can overrun a CQ of %d: %w", nr, ns, q.endpoint.cqDepth, syscall.EOVERFLOW)
 	}
 	for _, wr := range sends {
-		if size := len(wr.Buf) + len(wr.Tail); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
+		if size := len(wr.Buf); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
 			return fmt.Errorf("%d bytes inline, where %d were granted: %w", size, q.caps.InlineSize, syscall.EINVAL)
 		} else if size == 0 && wr.Op != verbs.OpInvalidate {
 			return fmt.Errorf("an empty message, which some devices drop: %w", syscall.EINVAL)
@@ -133,7 +133,8 @@ func (q *qp) Poll(out []verbs.Completion) (n int, busy bool, err error) {
 			continue
 		}
 		if c.ID == recvNumber {
-			kept = append(kept, q.endRecv(c))
+			c.ID = q.recvs.Pop()
+			kept = append(kept, c)
 		} else if id, held := q.endSend(c.ID); held {
 			c.ID = id
 			kept = append(kept, c)
@@ -169,16 +170,6 @@ func (q *qp) Arm() error {
 	return q.QP.Arm()
 }
 
-func (q *qp) endRecv(c verbs.Completion) verbs.Completion {
-	wr := q.recvs.Pop()
-	c.ID = wr.ID
-	if c.Status == verbs.Success && c.View != nil && q.endpoint.provider.profile.CopiesViews {
-		copy(wr.Buf, c.View)
-		c.View = nil
-	}
-	return c
-}
-
 // endSend frees a send's slot, and those of the unsignalled sends before it. It
 // finds none for one of those whose flush was overtaken by a later one.
 func (q *qp) endSend(number uint64) (id uint64, held bool) {
@@ -190,30 +181,3 @@ func (q *qp) endSend(number uint64) (id uint64, held bool) {
 	})
 	return id, held
 }
-
-// A sharedQP is a qp that is still shared memory.
-type sharedQP struct {
-	*qp
-	inner verbs.SharedMemory
-	beats uint32
-}
-
-func (q *sharedQP) Heartbeat() uint32 {
-	if !q.endpoint.silent.Load() {
-		q.beats = q.inner.Heartbeat()
-	}
-	return q.beats
-}
-
-func (q *sharedQP) AbandonReads(dst []byte) {
-	for q.jitter != nil && q.jitter.late.Len() > 0 {
-		_ = q.inner.Post(nil, []verbs.SendWR{q.jitter.late.Pop().wr}) // a failed QP fills nothing either
-	}
-	q.inner.AbandonReads(dst)
-}
-
-func (q *sharedQP) CopyWindow(w *verbs.Window) { q.inner.CopyWindow(w) }
-func (q *sharedQP) Holds(size int) bool        { return q.inner.Holds(size) }
-func (q *sharedQP) Wills() (own, peer []byte)  { return q.inner.Wills() }
-func (q *sharedQP) NeedsTrim() bool            { return q.inner.NeedsTrim() }
-func (q *sharedQP) Trim(busy bool)             { q.inner.Trim(busy) }

@@ -63,7 +63,7 @@ func TestViolationsAreRecorded(t *testing.T) {
 		"receive queue": {4, nil, syscall.ENOMEM},
 		"send queue":    {0, make([]verbs.SendWR, 4), syscall.ENOMEM},
 		"CQ":            {3, make([]verbs.SendWR, 2), syscall.EOVERFLOW},
-		"inline":        {0, []verbs.SendWR{{Op: verbs.OpSendInline, Buf: []byte{1}, Tail: []byte{2}}}, syscall.EINVAL},
+		"inline":        {0, []verbs.SendWR{{Op: verbs.OpSendInline, Buf: []byte{1, 2}}}, syscall.EINVAL},
 	} {
 		q := newQP()
 		err := q.Post(make([]verbs.RecvWR, tc.recvs), tc.sends)

@@ -22,7 +22,7 @@ func TestRegisteredSlabsStayWarm(t *testing.T) {
 		periods         int
 	}{
 		"never registered":      {periods: 1},
-		"made for shm":          {madeFor: fakeDevice{}, periods: 1},
+		"made without pinning":  {madeFor: fakeDevice{}, periods: 1},
 		"made for a card":       {madeFor: card, periods: warmPeriods},
 		"registered on its use": {usedBy: card, periods: warmPeriods},
 	} {

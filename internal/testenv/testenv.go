@@ -13,62 +13,83 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/softqp"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // A Fabric is something that Sluice's own transports can run on.
 type Fabric struct {
-	Name    string // shm, rxe or siw
+	Name    string // shm, rxe, siw, soft or a key of faulty.Devices
 	Network string // shm or rdma
 	Host    string // a local IPv4 address on it
 	Host6   string // a local IPv6 address on it
+
+	// standIn takes the place of the host's RDMA devices. It is nil for shm, rxe and siw.
+	standIn verbs.Provider
 }
 
-// Current returns the software RDMA device inside lab/rdma-vm, and shm elsewhere.
-func Current() Fabric {
-	if name := os.Getenv("VM_FABRIC"); name != "" && os.Getenv("RDMA_ADDR") != "" {
-		return Fabric{name, "rdma", os.Getenv("RDMA_ADDR"), os.Getenv("RDMA_ADDR6")}
-	}
-	return Fabric{"shm", "shm", "127.0.0.1", "::1"}
+func onLoopback(name string, standIn verbs.Provider) Fabric {
+	return Fabric{Name: name, Network: "rdma", Host: "127.0.0.1", Host6: "::1", standIn: standIn}
 }
 
-// InVM reports whether the test runs in the emulated guest, which is slow.
-func InVM() bool { return Current().Network == "rdma" }
+// Soft returns a new fabric on a bare softqp, whatever the environment says. Only a
+// Config that has the fabric's Backend can reach it, and only from this process.
+func Soft() Fabric { return onLoopback("soft", softqp.New()) }
 
-// model is the card of faulty.Devices that SLUICE_TEST_DEVICE names. It wraps
-// shm for every Config that has been through Inject.
-var model = func() *faulty.Provider {
+// hostRDMA is the process's stand-in for a device. model is its provider, if that is the
+// card of faulty.Devices that SLUICE_TEST_DEVICE names.
+var hostRDMA, model = func() (Fabric, *faulty.Provider) {
 	name := os.Getenv("SLUICE_TEST_DEVICE")
-	if name == "" {
-		return nil
+	if name == "" || name == "soft" {
+		return Soft(), nil
 	}
 	profile, known := faulty.Devices[name]
-	shm, err := backend.Set{}.OpenSHM()
-	if !known || err != nil {
-		log.Fatalf("SLUICE_TEST_DEVICE=%s is not in faulty.Devices, or there is no shm (%v)", name, err)
+	if !known {
+		log.Fatalf("SLUICE_TEST_DEVICE=%s is neither soft nor in faulty.Devices", name)
 	}
-	return faulty.Wrap(shm, profile)
+	card := faulty.Wrap(softqp.New(), profile)
+	return onLoopback(name, card), card
 }()
 
-// Backend returns the set that tests use by default. Its shm provider is the card
-// model if SLUICE_TEST_DEVICE names one.
-func Backend() backend.Set {
-	if model == nil {
-		return backend.Set{}
+// InVM reports whether the test runs in the emulated guest, which is slow.
+func InVM() bool { return os.Getenv("VM_FABRIC") != "" && os.Getenv("RDMA_ADDR") != "" }
+
+// Modelled reports whether SLUICE_TEST_DEVICE has made Current a stand-in for a card:
+// a model, or the bare softqp. Another process cannot reach it.
+func Modelled() bool { return !InVM() && os.Getenv("SLUICE_TEST_DEVICE") != "" }
+
+// RDMA returns a fabric whose network is rdma: the software device inside lab/rdma-vm, and
+// elsewhere the process's softqp, behind the model that SLUICE_TEST_DEVICE names, if any.
+func RDMA() Fabric {
+	if InVM() {
+		return Fabric{Name: os.Getenv("VM_FABRIC"), Network: "rdma", Host: os.Getenv("RDMA_ADDR"), Host6: os.Getenv("RDMA_ADDR6")}
 	}
-	return backend.Set{SHM: model}
+	return hostRDMA
 }
 
-// Inject makes cfg use set, with its nil providers taken from Backend.
-func Inject(cfg backend.Config, set backend.Set) { backend.Inject(cfg, set.Or(Backend())) }
+// Current returns RDMA inside lab/rdma-vm or with SLUICE_TEST_DEVICE, and otherwise shm.
+func Current() Fabric {
+	if InVM() || Modelled() {
+		return RDMA()
+	}
+	return Fabric{Name: "shm", Network: "shm", Host: "127.0.0.1", Host6: "::1"}
+}
 
-// Modelled reports whether shm has the limits and faults of a card.
-func Modelled() bool { return model != nil }
+// Backend returns the set that tests use by default, which is that of Current.
+func Backend() backend.Set { return Current().Backend() }
 
-// ConfinesKeys reports whether the device can tie a key to one connection.
+// Inject makes cfg use set, with the provider of Backend if it has none.
+func Inject(cfg backend.Config, set backend.Set) {
+	if fallback := Backend(); set.RDMA == nil && fallback.RDMA != nil {
+		set.RDMA, set.Loopback = fallback.RDMA, fallback.Loopback
+	}
+	backend.Inject(cfg, set)
+}
+
+// ConfinesKeys reports whether Current can tie a key to one connection.
 func ConfinesKeys() bool {
-	if model != nil {
-		info, _ := model.Query("shm")
+	if Modelled() {
+		info, _ := hostRDMA.standIn.Query(softqp.DeviceName)
 		return info.Limits.Windows != verbs.NoWindows
 	}
 	return Current().Name != "siw"
@@ -77,14 +98,19 @@ func ConfinesKeys() bool {
 // AnyPort returns an address to listen on.
 func (f Fabric) AnyPort() string { return net.JoinHostPort(f.Host, "0") }
 
-// Provider returns the fabric's provider. A missing one fails the test.
+// Backend returns the set that a Config needs to run on the fabric.
+func (f Fabric) Backend() backend.Set {
+	return backend.Set{RDMA: f.standIn, Loopback: f.standIn != nil}
+}
+
+// Provider returns the fabric's provider, or that of RDMA for shm, which has none.
+// A missing one fails the test.
 func (f Fabric) Provider(t testing.TB) verbs.Provider {
 	t.Helper()
-	open := Backend().OpenSHM
-	if f.Network == "rdma" {
-		open = func() (verbs.Provider, error) { return Backend().OpenRDMA(verbs.Options{}) }
+	if f.Network != "rdma" {
+		f = RDMA()
 	}
-	p, err := open()
+	p, err := f.Backend().OpenRDMA(verbs.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
