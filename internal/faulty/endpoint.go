@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/sluice-rdma/sluice/internal/softqp"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -27,8 +28,18 @@ type Endpoint struct {
 
 // Silence loses everything that the endpoint sends from now on, with no error,
 // and holds back its completions and events. Disconnect still flushes the QP,
-// and the peer does learn of that.
+// and the peer does learn of that. The peer's own work goes on succeeding.
 func (e *Endpoint) Silence() { e.silent.Store(true) }
+
+// Cut loses everything in both directions from now on, as softqp.Cut does. A real
+// device cannot be made to, so there it is Silence: cut the other end too.
+func (e *Endpoint) Cut() {
+	if inner, wrapped := e.Endpoint.(*Endpoint); wrapped {
+		inner.Cut()
+	} else if !softqp.Cut(e.Endpoint) {
+		e.Silence()
+	}
+}
 
 // FailReads ends the next READ with RetryExceeded, and flushes the sends after it.
 func (e *Endpoint) FailReads() { e.readsFail.Store(true) }
