@@ -35,8 +35,12 @@ func TestFullCacheServesNewConnections(t *testing.T) {
 		waited <- errors.Join(err, b.Release())
 	}()
 
-	on := testenv.Current()
-	l, err := conn.Listen(on.Network, on.AnyPort())
+	on := testenv.RDMA()
+	var lc conn.ListenConfig
+	var dialer conn.Dialer
+	testenv.Inject(&lc.Config, on.Backend())
+	testenv.Inject(&dialer.Config, on.Backend())
+	l, err := lc.Listen(ctx, on.Network, on.AnyPort())
 	must(t, err)
 	server := rpc.NewServer(nil)
 	server.HandleBuffers("get", func(_ context.Context, req *rpc.Request) (rpc.Response, error) {
@@ -45,7 +49,7 @@ func TestFullCacheServesNewConnections(t *testing.T) {
 	go func() { _ = server.Serve(l) }()
 	var clients []*rpc.Client
 	for i := range cache { // each call registers more of the cache, before the next connection
-		client, err := rpc.Dial(ctx, on.Network, l.Addr().String(), nil)
+		client, err := rpc.Dial(ctx, on.Network, l.Addr().String(), &rpc.ClientConfig{Dial: dialer.DialContext})
 		must(t, err)
 		clients = append(clients, client)
 		into := make([]byte, size)
