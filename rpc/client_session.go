@@ -73,23 +73,17 @@ func (s *clientSession) handshake() error {
 	timeout := s.boundHandshake()
 	defer timeout.stop()
 	own, readOff := s.offer()
-	own.features |= map[Compression]uint32{Snappy: featureSnappy, Zstd: featureZstd}[s.client.cfg.Compression]
-	var credentials []byte
-	if md := s.client.cfg.Credentials; len(md) > 0 {
-		own.features |= featureCredentials
-		credentials = appendFrame(nil, kindCredentials, 0, 0, appendMetadata(nil, md))
-	}
-	if _, err := s.conn.Write(append(own.encode(), credentials...)); err != nil {
+	own.features |= map[Compression]uint8{Snappy: featureSnappy, Zstd: featureZstd}[s.client.cfg.Compression]
+	if _, err := s.conn.Write(own.opening(appendMetadata(nil, s.client.cfg.Credentials))); err != nil {
 		return fmt.Errorf("sending the handshake: %w", err)
 	}
-	if err := s.readPreface(); err != nil {
+	switch hello, err := s.readOpening(); {
+	case err != nil:
 		return err
-	}
-	if s.peer.features&featureRefused != 0 {
-		return s.readRefusal()
-	}
-	if s.peer.maxCalls == 0 {
-		return violation("it allows no calls")
+	case len(hello.payload) > 0:
+		return s.refusalIn(hello)
+	case s.peer.maxCalls == 0 || s.peer.maxStreams == 0:
+		return violation("it allows no calls, or no streams")
 	}
 	s.agree(own, readOff)
 	s.callSlots.set(s.peer.maxCalls, s.peer.maxBytes)
@@ -97,14 +91,9 @@ func (s *clientSession) handshake() error {
 	return nil
 }
 
-func (s *clientSession) readRefusal() error {
-	f, err := s.in.await(s.conn.Read)
-	if err != nil {
-		return fmt.Errorf("the server refused the connection, and did not say why: %w", err)
-	}
+func (s *clientSession) refusalIn(hello frame) error {
 	var m message
-	err = m.parse(f, s.cfg.MaxHeaderSize)
-	if err != nil || f.kind != kindGoAway || m.word == 0 {
+	if err := m.parse(hello, s.cfg.MaxHeaderSize); err != nil || m.word == 0 {
 		return violation("it refused the connection with no reason")
 	}
 	return refusal{statusOf(&m, flagNotRun)}

@@ -7,8 +7,6 @@ import (
 	"time"
 )
 
-var errNoStreams = errorf(Unimplemented, "the server is of a release that has no streams; upgrade it")
-
 // OpenStream starts a stream to method. ctx bounds the whole stream, and its deadline, its
 // cancellation and its metadata reach the handler. OpenStream does not wait for the handler, so
 // a refusal, such as of an unknown method, comes from Recv.
@@ -74,9 +72,6 @@ func (c *Client) openStream(ctx context.Context, method string, counted *sizes, 
 
 func (s *clientSession) openStream(ctx context.Context, method string, counted *sizes, over chan<- error) (*Stream, *Error) {
 	m := message{name: []byte(method), metadata: appendMetadata(nil, outgoingMetadata(ctx))}
-	if s.peer.maxStreams == 0 {
-		return nil, errNoStreams.unsent()
-	}
 	if err := s.check(ctx, &m, 0); err != nil {
 		return nil, err.unsent()
 	}

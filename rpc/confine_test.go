@@ -35,7 +35,7 @@ func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, 
 // exposeRequest is like exposeReply for a client and its request.
 func exposeRequest(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
 	ctx := patient(t)
-	c, p := rawAccept(t, ClientConfig{Config: readConfig()}, rawPreface(featureRead).encode())
+	c, p := rawAccept(t, ClientConfig{Config: readConfig()}, rawPreface(featureRead).opening())
 	var err error
 	returned := make(chan struct{})
 	go func() {

@@ -13,7 +13,7 @@ import (
 // miss them. Each drives the state that triggers its mechanism, and not the clock.
 
 func TestCallsAreBatchedWhileCallersWake(t *testing.T) {
-	c, p := rawAccept(t, ClientConfig{}, rawPreface(0).encode())
+	c, p := rawAccept(t, ClientConfig{}, rawPreface(0).opening())
 	s, ctx := c.current.Load(), patient(t)
 	// This stands for a caller that has its reply and has not run yet.
 	s.woken.Add(1)
@@ -85,7 +85,7 @@ func TestCallersReadTheirOwnReplies(t *testing.T) {
 	})
 	accepted, err := l.Accept()
 	must(t, err)
-	p := rawHandshake(t, accepted, rawPreface(0).encode())
+	p := rawHandshake(t, accepted, rawPreface(0).opening())
 
 	// After a reply on a hot connection, the read loop releases the role and ends.
 	first := startCall(patient(t), c, "m", nil)

@@ -10,8 +10,7 @@ import (
 )
 
 func FuzzPreface(f *testing.F) {
-	f.Add(rawPreface(featureRead).encode())
-	f.Add(streamsPreface().encode())
+	f.Add(rawPreface(featureRead).opening())
 	f.Add([]byte("SLRP\xff"))
 	f.Add([]byte("HTTP/1.1 400 Bad Request"))
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -19,7 +18,7 @@ func FuzzPreface(f *testing.F) {
 		if err != nil || size == 0 {
 			return
 		}
-		if size < prefaceSize || size > len(b) || p.maxHeader > maxHeaderLimit || min(int64(p.maxHeader), int64(p.maxCalls), p.maxBody, p.maxBytes) < 0 {
+		if size != prefaceSize || size > len(b) || p.maxHeader > maxHeaderLimit || min(int64(p.maxHeader), int64(p.maxCalls), p.maxBody, p.maxBytes) < 0 {
 			t.Fatalf("accepted %+v of %d bytes", p, size)
 		}
 		if again, _, err := parsePreface(p.encode()); err != nil || again != p {
@@ -86,14 +85,15 @@ func FuzzCredit(f *testing.F) {
 // FuzzServerSession gives a server all that follows a client's preface. It must let go of
 // everything once the client has left.
 func FuzzServerSession(f *testing.F) {
+	hello := appendFrame(nil, kindHello, 0, 0)
 	open := rawMessage(kindCall, flagStream, 1, message{name: []byte("s")})
 	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
 	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
 	for _, last := range []frameKind{kindCredit, kindTaken, kindCloseSend, kindEnd} {
-		f.Add(false, appendFrame(bytes.Join([][]byte{open, small, large}, nil), last, 0, 1, encodeCredit(0)))
+		f.Add(appendFrame(bytes.Join([][]byte{hello, open, small, large}, nil), last, 0, 1, encodeCredit(0)))
 	}
-	f.Add(true, append(appendFrame(nil, kindCredentials, 0, 0, appendMetadata(nil, Metadata{"k": "v"})), open...))
-	f.Fuzz(func(t *testing.T, credentials bool, b []byte) {
+	f.Add(append(appendFrame(nil, kindHello, 0, 0, appendMetadata(nil, Metadata{"k": "v"})), open...))
+	f.Fuzz(func(t *testing.T, b []byte) {
 		s := NewServer(nil)
 		s.HandleStream("s", func(ctx context.Context, st *Stream) error {
 			_ = st.Send(make([]byte, chunkSize+1)) // the input may have ended the stream
@@ -102,14 +102,14 @@ func FuzzServerSession(f *testing.F) {
 		own, peer := net.Pipe()
 		s.adopt(own)
 		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
-		_, _ = peer.Write(append(rawPreface(map[bool]uint32{true: featureCredentials}[credentials]).encode(), b...))
+		_, _ = peer.Write(append(rawPreface(0).opening(), b...))
 		must(t, peer.Close())
 		must(t, s.Shutdown(patient(t)))
 		until(t, "no memory is in use", func() bool { return s.Stats().Memory == 0 })
 	})
 }
 
-// FuzzClientSession gives a client with an open stream all that follows a server's preface.
+// FuzzClientSession gives a client with an open stream all that follows a server's hello.
 func FuzzClientSession(f *testing.F) {
 	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
 	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
@@ -122,7 +122,7 @@ func FuzzClientSession(f *testing.F) {
 		c := NewClient(own, nil)
 		defer c.Close()
 		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
-		_, err := peer.Write(streamsPreface().encode())
+		_, err := peer.Write(rawPreface(0).opening())
 		must(t, err)
 		st := openStream(context.Background(), t, c, "s")
 		must(t, st.Send(make([]byte, chunkSize+1)))

@@ -2,18 +2,15 @@ package rpc
 
 import (
 	"bytes"
-	"context"
 	"encoding/hex"
+	"io"
 	"net"
 	"reflect"
 	"strings"
 	"testing"
-	"time"
-
-	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
-// The vectors follow docs/protocol.md. A change to one breaks deployed peers.
+// The vectors follow docs/protocol.md. A change to one needs a new version.
 
 func unhex(t *testing.T, s string) []byte {
 	t.Helper()
@@ -23,33 +20,15 @@ func unhex(t *testing.T, s string) []byte {
 }
 
 func TestGoldenPreface(t *testing.T) {
-	p := preface{1, 1, featureRead | featureZstd, 0x10000, 0x400, 0x0102030405, 0x060708090a, 0}
-	want := unhex(t, "534c5250 28 01 01 00 09000000 00000100 00040000 0d0a0d0a 0504030201000000 0a09080706000000")
+	p := preface{featureRead | featureZstd, 0x10000, 0x400, 0x0302, 0x0102030405, 0x060708090a}
+	want := unhex(t, "534c5250 09 02 0000 0d0a0d0a 00000100 00040000 02030000 0504030201000000 0a09080706000000")
 	if got := p.encode(); !bytes.Equal(got, want) {
 		t.Errorf("encoded %x, want %x", got, want)
 	}
 	if got, size, err := parsePreface(want); got != p || size != len(want) || err != nil {
 		t.Errorf("parsed %+v, %d, %v", got, size, err)
 	}
-	if featureChecksum != 2 || featureSnappy != 4 {
-		t.Error("a feature has moved")
-	}
-	want[5], want[6] = 2, 3
-	if _, _, err := parsePreface(want); err == nil || !strings.Contains(err.Error(), "versions 2 to 3") {
-		t.Errorf("a peer with no common version gave %v", err)
-	}
-}
-
-func TestGoldenPrefaceWithStreams(t *testing.T) {
-	p := preface{1, 1, featureStreams | featureRefused, 0x10000, 0x400, 5, 6, 0x0302}
-	want := unhex(t, "534c5250 2c 01 01 00 50000000 00000100 00040000 0d0a0d0a 0500000000000000 0600000000000000 02030000")
-	if got := p.encode(); !bytes.Equal(got, want) {
-		t.Errorf("encoded %x, want %x", got, want)
-	}
-	if got, size, err := parsePreface(want); got != p || size != len(want) || err != nil {
-		t.Errorf("parsed %+v, %d, %v", got, size, err)
-	}
-	if featureCredentials != 0x20 || streamWindow != 256<<10 || costOfMessage(3, 64<<10) != 67+64<<10 || costOfMessage(3, 64<<10+1) != 67 {
+	if featureChecksum != 2 || featureSnappy != 4 || streamWindow != 256<<10 || costOfMessage(3, 64<<10) != 67+64<<10 || costOfMessage(3, 64<<10+1) != 67 {
 		t.Error("a feature or the flow control has changed")
 	}
 }
@@ -63,7 +42,7 @@ func TestGoldenFrames(t *testing.T) {
 	pull := pullRequest{9, 0x0100000002, 0x100000}
 	data := chunk{0x300, 0xa1a2a3a4, true, []byte("zz")}
 	dataHead := data.head()
-	exposed := offer{id: 5, addr: 0x7f0102030405, key: 0xb1b2b3b4, sum: 0xa1a2a3a4, size: 0x4000}
+	exposed := offer{id: 5, addr: 0x7f0102030405, key: 0xb1b2b3b4, sum: 0xa1a2a3a4, size: 0x4000, epoch: 7}
 	small := message{0, 2, 0xa1a2a3a4, none, none, []byte("H"), []byte("hi")}
 	large := message{3 | messageSource, 0x10001, 0, none, none, none, none}
 	status := statusMessage(&Error{Code: NotFound, Message: "no", Details: "D"}, 1<<10)
@@ -95,8 +74,8 @@ func TestGoldenFrames(t *testing.T) {
 			"0900000000000000 0200000001000000 00001000", func(f frame) (any, error) { return parsePull(f.payload) }, pull},
 		{"data", appendFrame(nil, kindData, data.flags(), id, dataHead[:], data.bytes), "0a000000 05 02 0000" + idHex +
 			"00030000 a4a3a2a1 7a7a", func(f frame) (any, error) { return parseData(f) }, data},
-		{"expose", appendFrame(nil, kindExpose, 0, id, exposed.encode()), "1c000000 06 00 0000" + idHex +
-			"0500000000000000 05040302017f0000 b4b3b2b1 00400000 a4a3a2a1", func(f frame) (any, error) { return parseOffer(f.payload) }, exposed},
+		{"expose", appendFrame(nil, kindExpose, 0, id, exposed.encode()), "20000000 06 00 0000" + idHex +
+			"0500000000000000 05040302017f0000 b4b3b2b1 00400000 a4a3a2a1 07000000", func(f frame) (any, error) { return parseOffer(f.payload) }, exposed},
 		{"release", appendFrame(nil, kindRelease, flagRead, id), "00000000 07 10 0000" + idHex, nil, nil},
 		{"open", rawMessage(kindCall, flagStream, id, message{name: []byte("w")}), "21000000 01 40 0000" + idHex +
 			"0000000000000000 0000000000000000 00000000 01000000 00000000 00000000 77", nil, nil},
@@ -108,11 +87,11 @@ func TestGoldenFrames(t *testing.T) {
 			func(f frame) (any, error) { return parseCredit(f.payload) }, 0x10040},
 		{"taken", appendFrame(nil, kindTaken, 0, id), "00000000 0c 00 0000" + idHex, nil, nil},
 		{"close send", appendFrame(nil, kindCloseSend, 0, id), "00000000 0d 00 0000" + idHex, nil, nil},
-		{"credentials", appendFrame(nil, kindCredentials, 0, id, appendMetadata(nil, Metadata{"k": "vv"})), "0b000000 09 00 0000" + idHex +
+		{"credentials", appendFrame(nil, kindHello, 0, id, appendMetadata(nil, Metadata{"k": "vv"})), "0b000000 09 00 0000" + idHex +
 			"01000000 6b 02000000 7676", func(f frame) (any, error) { return parseMetadata(f.payload) }, Metadata{"k": "vv"}},
 		{"status with details", rawMessage(kindReply, 0, id, status), "23000000 02 00 0000" + idHex +
 			"0500000000000000 0000000000000000 00000000 02000000 00000000 01000000 6e6f 44", nil, nil},
-		{"refused connection", rawMessage(kindGoAway, 0, id, status), "23000000 08 00 0000" + idHex +
+		{"refused connection", rawMessage(kindHello, 0, id, status), "23000000 09 00 0000" + idHex +
 			"0500000000000000 0000000000000000 00000000 02000000 00000000 01000000 6e6f 44", nil, nil},
 		{"go away", appendFrame(nil, kindGoAway, 0, id), "00000000 08 00 0000" + idHex, nil, nil},
 	} {
@@ -148,63 +127,29 @@ func TestGoldenBodies(t *testing.T) {
 	}
 }
 
-// A later version sends a longer preface, and features, frames and flags that are unknown here.
-func TestGoldenLaterVersion(t *testing.T) {
-	const unknownFlag = 0x80
-	later := rawPreface(0xffffff80)
-	later.newest = 9
-	opening := append(later.encode(), "more fields"...)
-	opening[4] = byte(len(opening))
-	opening = appendFrame(appendFrame(opening, 200, 0xff, 1, []byte("news")), 0, 0, 1)
-	body := message{size: 2, inline: []byte("hi")}
-
-	// exchange plays the later version on one end of a pipe, and returns the first frame of the other.
-	exchange := func(c net.Conn, send []byte) frame {
-		must(t, c.SetDeadline(time.Now().Add(testenv.Patience)))
-		go c.Write(send) //nolint:errcheck // the reads below fail then
-		in := reader{maxPayload: 1 << 10}
-		for prefaceRead := false; ; {
-			_, err := in.fill(c.Read)
-			must(t, err)
-			if !prefaceRead {
-				_, in.start, err = parsePreface(in.buffered())
-				must(t, err)
-				prefaceRead = in.start > 0
-			}
-			var f frame
-			ok, _ := in.next(&f)
-			if prefaceRead && ok {
-				return f
-			}
+// The rest of another version's preface may be of any size, so neither end waits for it.
+func TestUnlikeVersion(t *testing.T) {
+	const theirs, want = magic + "\x00\x09", "the peer speaks version 9 of Sluice RPC, and this program version 2"
+	var log logBook
+	inBubble(t, ServerConfig{Config: log.config()}, func(t *testing.T, s *service) {
+		peer := s.on.connect(t, "")
+		defer peer.Close()
+		_, err := io.WriteString(peer, theirs)
+		must(t, err)
+		answer, err := io.ReadAll(peer)
+		must(t, err)
+		if _, size, err := parsePreface(answer); size != len(answer) || size == 0 || err != nil {
+			t.Errorf("the server answered %x, want only its preface", answer)
 		}
-	}
+		elapse(0)
+		log.want(t, 1, want)
 
-	own, peer := net.Pipe()
-	s := NewServer(nil)
-	defer s.Close()
-	s.HandleFunc("", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
-	s.adopt(own)
-	f := exchange(peer, append(bytes.Clone(opening), rawMessage(kindCall, unknownFlag, 1, body)...))
-	var m message
-	err := m.parse(f, 0)
-	if f.kind != kindReply || err != nil || string(m.inline) != "hi" {
-		t.Errorf("the server answered %+v, %v", f, err)
-	}
-
-	own, peer = net.Pipe()
-	c := NewClient(own, nil)
-	defer c.Close()
-	ctx, replied := patient(t), make(chan string, 1)
-	go func() {
-		reply, err := c.Call(ctx, "", nil)
-		if err != nil {
-			reply = []byte(err.Error())
-		}
-		replied <- string(reply)
-	}()
-	_, err = peer.Write(rawMessage(kindReply, unknownFlag, exchange(peer, opening).id, body))
-	must(t, err)
-	if got := await(t, replied); got != "hi" {
-		t.Errorf("the client got %q", got)
-	}
+		own, peer := net.Pipe()
+		c := NewClient(own, nil)
+		defer c.Close()
+		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
+		_, err = io.WriteString(peer, theirs)
+		must(t, err)
+		wantError(t, roundTrip(patient(t), c, "echo", nil), Unavailable, notSent, want)
+	})
 }

@@ -45,7 +45,7 @@ var compressionBombs = sync.OnceValue(func() map[Compression][]byte {
 // A misdeed is what a client does to lose its connection, and the reason given.
 type misdeed struct {
 	name     string
-	features uint32
+	features uint8
 	commit   func(p *rawPeer)
 	reason   string
 }
@@ -199,6 +199,8 @@ func TestHostileClientThatLies(t *testing.T) {
 		{"passes MaxBytesInFlight", 0, waiting(33, full), "more calls or bytes"},
 		{"reuses an id", 0, func(p *rawPeer) { p.call(1, "wait", 0); p.call(1, "wait", 0) }, "id of an open call"},
 		{"frame of 4 GiB", 0, func(p *rawPeer) { p.write([]byte("\xff\xff\xff\xff\x01...........")) }, "a frame of"},
+		{"unknown kind", 0, func(p *rawPeer) { p.send(200, 0, 1) }, "unexpected frame"},
+		{"second hello", 0, func(p *rawPeer) { p.send(kindHello, 0, 0) }, "unexpected frame"},
 		{"short message", 0, func(p *rawPeer) { p.send(kindCall, 0, 1, make([]byte, 31)) }, "short message"},
 		{"header over the limit", 0, call(0, message{header: full}), "a header of"},
 		{"broken metadata", 0, call(0, message{metadata: []byte{255, 255, 255, 255}}), "metadata"},
@@ -273,7 +275,7 @@ func TestHostileServer(t *testing.T) {
 	defer wg.Wait()
 	for _, tc := range cases {
 		test := func(t *testing.T) {
-			c, p := rawAccept(t, cfg, rawPreface(featureRead|featureZstd).encode())
+			c, p := rawAccept(t, cfg, rawPreface(featureRead|featureZstd).opening())
 			ctx, cancel := context.WithCancel(patient(t))
 			defer cancel()
 			returned := make(chan error, 1)

@@ -21,8 +21,8 @@ type rawPeer struct {
 	in reader
 }
 
-func rawPreface(features uint32) preface {
-	return preface{oldest: version, newest: version, features: features, maxHeader: 1 << 10, maxCalls: 16, maxBody: 1 << 40, maxBytes: 1 << 30}
+func rawPreface(features uint8) preface {
+	return preface{features: features, maxHeader: 1 << 10, maxCalls: 16, maxStreams: 4, maxBody: 1 << 40, maxBytes: 1 << 30}
 }
 
 // rawHandshake does the handshake, which is the same in both roles.
@@ -41,12 +41,13 @@ func rawHandshake(t testing.TB, c net.Conn, opening []byte) *rawPeer {
 		_, p.in.start, err = parsePreface(p.in.buffered())
 		must(t, err)
 	}
+	p.expect(kindHello)
 	return p
 }
 
-func rawConnect(t testing.TB, address string, features uint32) *rawPeer {
+func rawConnect(t testing.TB, address string, features uint8) *rawPeer {
 	t.Helper()
-	return rawHandshake(t, fabric.connect(t, address), rawPreface(features).encode())
+	return rawHandshake(t, fabric.connect(t, address), rawPreface(features).opening())
 }
 
 // deaf returns a connection to a service on a pipe that has done the handshake, and reads no more.
@@ -54,9 +55,9 @@ func (s *service) deaf(t testing.TB) net.Conn {
 	t.Helper()
 	c := s.on.connect(t, "")
 	t.Cleanup(func() { _ = c.Close() })
-	_, err := c.Write(rawPreface(0).encode())
+	_, err := c.Write(rawPreface(0).opening())
 	must(t, err)
-	_, err = c.Read(make([]byte, streamsPrefaceSize))
+	_, err = c.Read(make([]byte, prefaceSize+frameHeaderSize))
 	must(t, err)
 	return c
 }

@@ -10,16 +10,12 @@ import (
 func (s *serverSession) handshake() error {
 	cfg := &s.server.cfg
 	own, readOff := s.offer()
-	own.features |= featureStreams
 	own.maxCalls, own.maxBytes, own.maxStreams = cfg.MaxCalls, cfg.MaxBytesInFlight, cfg.MaxStreams
 	if !cfg.DisableCompression {
 		own.features |= featureSnappy | featureZstd
 	}
 	timeout := s.boundHandshake()
-	readErr := s.readPreface()
-	if readErr == nil {
-		readErr = s.readCredentials()
-	}
+	readErr := s.identify()
 	timeout.stop() // the time that Authenticate takes is not the client's fault
 	var status *Error
 	if readErr == nil {
@@ -29,9 +25,12 @@ func (s *serverSession) handshake() error {
 	if status != nil {
 		return s.refuse(own, status)
 	}
-	// The preface goes out even after a bad one, so that the peer can report the mismatch.
-	if _, err := s.conn.Write(own.encode()); err != nil || readErr != nil {
-		return cmp.Or(readErr, err)
+	if readErr != nil {
+		_, _ = s.conn.Write(own.encode()) // so that a client of another version can name this one
+		return readErr
+	}
+	if _, err := s.conn.Write(own.opening()); err != nil {
+		return err
 	}
 	s.agree(own, readOff)
 	// A client offers READ only on a bare fast path, so this wrapper is not one that both ends need.
@@ -49,20 +48,18 @@ func (s *serverSession) handshake() error {
 	return nil
 }
 
-func (s *serverSession) readCredentials() (err error) {
-	var credentials Metadata
-	if s.peer.features&featureCredentials != 0 {
-		f, err := s.in.await(s.conn.Read)
-		switch {
-		case err != nil:
-			return fmt.Errorf("reading the client's credentials: %w", err)
-		case f.kind != kindCredentials || len(f.payload) > maxCredentials:
-			return violation("it announced credentials, and sent something else")
-		}
-		credentials, err = parseMetadata(f.payload)
-		if err != nil {
-			return err
-		}
+// identify reads the client's part of the handshake.
+func (s *serverSession) identify() error {
+	hello, err := s.readOpening()
+	if err != nil {
+		return err
+	}
+	if len(hello.payload) > maxCredentials {
+		return violation("it sent %d bytes of credentials, and the limit is %d", len(hello.payload), maxCredentials)
+	}
+	credentials, err := parseMetadata(hello.payload)
+	if err != nil {
+		return err
 	}
 	s.client = newPeer(s.conn, credentials)
 	return nil
@@ -109,11 +106,9 @@ func (s *serverSession) screen() (status *Error) {
 	return nil
 }
 
-// refuse sends the reason in a GoAway, which a first-release client takes for a shutdown.
 func (s *serverSession) refuse(own preface, status *Error) error {
-	own.features |= featureRefused
 	m := statusMessage(status, s.peer.maxHeader)
 	head := m.head()
-	_, _ = s.conn.Write(appendFrame(own.encode(), kindGoAway, 0, 0, head[:], m.name, m.header)) // the client may be gone
+	_, _ = s.conn.Write(own.opening(head[:], m.name, m.header)) // the client may be gone
 	return refusal{status}
 }

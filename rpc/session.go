@@ -100,7 +100,7 @@ func (s *session) init(c net.Conn, cfg *Config, stats *counters, clock *coarse.C
 
 // offer returns this end's preface, and why it cannot use READ if it cannot.
 func (s *session) offer() (p preface, readOff string) {
-	p = preface{oldest: version, newest: version, maxHeader: s.cfg.MaxHeaderSize, maxBody: s.cfg.MaxBodySize}
+	p = preface{maxHeader: s.cfg.MaxHeaderSize, maxBody: s.cfg.MaxBodySize}
 	readOff = s.whyNoRead()
 	s.reads = readOff == ""
 	if s.reads {
@@ -129,6 +129,21 @@ func (s *session) whyNoRead() string {
 		return err.Error()
 	}
 	return ""
+}
+
+// readOpening reads the peer's preface, and returns the hello that follows it.
+func (s *session) readOpening() (frame, error) {
+	if err := s.readPreface(); err != nil {
+		return frame{}, err
+	}
+	hello, err := s.in.await(s.conn.Read)
+	switch {
+	case err != nil:
+		return hello, fmt.Errorf("reading the handshake: %w", err)
+	case hello.kind != kindHello:
+		return hello, violation("it sent no hello after its preface")
+	}
+	return hello, nil
 }
 
 func (s *session) readPreface() error {
@@ -167,7 +182,7 @@ func (s *session) boundHandshake() *stallWatch {
 	})
 }
 
-// handleTransfer handles the frames that both ends can get. Unknown ones are ignored.
+// handleTransfer handles the frames that both ends can get.
 func (s *session) handleTransfer(f frame) error {
 	switch f.kind {
 	case kindPull:
@@ -181,7 +196,7 @@ func (s *session) handleTransfer(f frame) error {
 	case kindMessage, kindCredit, kindTaken, kindCloseSend:
 		return s.streamFrameArrived(f)
 	}
-	return nil
+	return violation("it sent an unexpected frame, of kind %d", f.kind)
 }
 
 // yieldToWoken lets the goroutines that the frames have woken run, before the next read spins.

@@ -8,12 +8,6 @@ import (
 	"time"
 )
 
-func streamsPreface() preface {
-	p := rawPreface(featureStreams)
-	p.maxStreams = 4
-	return p
-}
-
 func (p *rawPeer) openStream(id uint64, method string) {
 	p.write(rawMessage(kindCall, flagStream, id, message{name: []byte(method)}))
 }
@@ -54,7 +48,7 @@ func TestStreamHostileClient(t *testing.T) {
 func TestStreamHostileServer(t *testing.T) {
 	for _, m := range streamLies {
 		t.Run(m.name, func(t *testing.T) {
-			c, p := rawAccept(t, ClientConfig{}, streamsPreface().encode())
+			c, p := rawAccept(t, ClientConfig{}, rawPreface(0).opening())
 			st := openStream(patient(t), t, c, "s")
 			m.commit(p)
 			await(t, st.loans.Done())
@@ -139,10 +133,4 @@ func TestStreamIDCanBeUsedAgain(t *testing.T) {
 		p.send(kindCloseSend, 0, 1)
 		p.expect(kindReply)
 	}
-}
-
-func TestStreamToAServerWithoutStreams(t *testing.T) {
-	c, _ := rawAccept(t, ClientConfig{}, rawPreface(0).encode())
-	_, err := c.OpenStream(patient(t), "s")
-	wantError(t, err, Unimplemented, notSent, "upgrade")
 }

@@ -13,71 +13,63 @@ var le = binary.LittleEndian
 
 const (
 	magic       = "SLRP"
-	version     = 1
+	version     = 2
 	prefaceSize = 40
-	// streamsPrefaceSize is that of a server with featureStreams.
-	streamsPrefaceSize = 44
+	// versionOffset is the same in every version, so that unlike peers can name each other's.
+	versionOffset = 5
 )
 
+// These are what an end's settings and its connection allow.
 const (
 	featureRead = 1 << iota
 	featureChecksum
 	featureSnappy
 	featureZstd
-	featureStreams
-	// A client's preface with featureCredentials is followed by that frame, and a server's
-	// with featureRefused by a GoAway that says why.
-	featureCredentials
-	featureRefused
 )
 
 // A preface is the first thing that each end sends. Its limits are the sender's.
 type preface struct {
-	oldest, newest      uint8
-	features            uint32
-	maxHeader, maxCalls int
-	maxBody, maxBytes   int64
-	maxStreams          int
+	features                        uint8
+	maxHeader, maxCalls, maxStreams int
+	maxBody, maxBytes               int64
 }
 
 func (p preface) encode() []byte {
-	b := append([]byte(magic), prefaceSize, p.oldest, p.newest, 0)
-	b = le.AppendUint32(b, p.features)
-	b = le.AppendUint32(b, uint32(p.maxHeader))
-	b = le.AppendUint32(b, uint32(p.maxCalls))
+	b := append([]byte(magic), p.features, version, 0, 0)
 	// Two line ends make a server of a text protocol answer, rather than wait.
 	b = append(b, "\r\n\r\n"...)
+	b = le.AppendUint32(b, uint32(p.maxHeader))
+	b = le.AppendUint32(b, uint32(p.maxCalls))
+	b = le.AppendUint32(b, uint32(p.maxStreams))
 	b = le.AppendUint64(b, uint64(p.maxBody))
-	b = le.AppendUint64(b, uint64(p.maxBytes))
-	if p.maxStreams > 0 {
-		b = le.AppendUint32(b, uint32(p.maxStreams))
-		b[4] = streamsPrefaceSize
-	}
-	return b
+	return le.AppendUint64(b, uint64(p.maxBytes))
+}
+
+// opening returns an end's part of the handshake: p, and a hello whose payload is the parts.
+func (p preface) opening(parts ...[]byte) []byte {
+	return appendFrame(p.encode(), kindHello, 0, 0, parts...)
 }
 
 var errForeign = errors.New("the peer is not a Sluice RPC peer; check the address, and that both ends or neither use TLS")
 
 // parsePreface returns a size of zero if b is only the start of one.
 func parsePreface(b []byte) (p preface, size int, err error) {
-	if n := min(len(b), len(magic)); string(b[:n]) != magic[:n] || len(b) > 4 && b[4] < prefaceSize {
+	switch n := min(len(b), len(magic)); {
+	case string(b[:n]) != magic[:n]:
 		return p, 0, fmt.Errorf("%w (it sent %q)", errForeign, b[:min(len(b), 24)])
-	}
-	if len(b) <= 4 || len(b) < int(b[4]) {
+	case len(b) > versionOffset && b[versionOffset] != version:
+		return p, 0, fmt.Errorf("the peer speaks version %d of Sluice RPC, and this program version %d; upgrade the older one", b[versionOffset], version)
+	case len(b) < prefaceSize:
 		return p, 0, nil
 	}
-	p = preface{
-		oldest: b[5], newest: b[6], features: le.Uint32(b[8:]),
-		maxHeader: int(min(le.Uint32(b[12:]), maxHeaderLimit)), maxCalls: int(min(le.Uint32(b[16:]), math.MaxInt32)),
-		maxBody: int64(min(le.Uint64(b[24:]), math.MaxInt64)), maxBytes: int64(min(le.Uint64(b[32:]), 1<<60)),
-	}
-	if p.features&featureStreams != 0 && b[4] >= streamsPrefaceSize {
-		p.maxStreams = int(min(le.Uint32(b[prefaceSize:]), math.MaxInt32))
-	}
-	if p.oldest > version || p.newest < version {
-		err = fmt.Errorf("the peer speaks Sluice RPC versions %d to %d, and this program version %d; upgrade the older one", p.oldest, p.newest, version)
-	}
-	return p, int(b[4]), err
+	return preface{
+		features:   b[4],
+		maxHeader:  int(min(le.Uint32(b[12:]), maxHeaderLimit)),
+		maxCalls:   int(min(le.Uint32(b[16:]), math.MaxInt32)),
+		maxStreams: int(min(le.Uint32(b[20:]), math.MaxInt32)),
+		maxBody:    int64(min(le.Uint64(b[24:]), math.MaxInt64)),
+		maxBytes:   int64(min(le.Uint64(b[32:]), 1<<60)),
+	}, prefaceSize, nil
 }
 
 type frameKind uint8
@@ -92,7 +84,9 @@ const (
 	kindExpose
 	kindRelease
 	kindGoAway
-	kindCredentials
+	// kindHello follows each preface. A client's holds its credentials. A server's is empty,
+	// or says why it refuses the connection.
+	kindHello
 	kindMessage
 	kindCredit
 	// kindTaken says that the oldest deferred message of a stream has been pulled.
@@ -329,19 +323,15 @@ type offer struct {
 func (o offer) encode() []byte {
 	b := le.AppendUint64(le.AppendUint64(make([]byte, 0, 32), o.id), o.addr)
 	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.key), uint32(o.size)), o.sum)
-	if o.epoch != 0 {
-		b = le.AppendUint32(b, o.epoch)
-	}
-	return b
+	return le.AppendUint32(b, o.epoch)
 }
 
 func parseOffer(b []byte) (offer, error) {
-	if len(b) < 28 || le.Uint32(b[20:]) == 0 || le.Uint32(b[20:]) > pieceSize {
+	if len(b) < 32 || le.Uint32(b[20:]) == 0 || le.Uint32(b[20:]) > pieceSize {
 		return offer{}, violation("it made an invalid offer of a body")
 	}
-	o := offer{id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]), size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:])}
-	if len(b) >= 32 {
-		o.epoch = le.Uint32(b[28:])
-	}
-	return o, nil
+	return offer{
+		id: le.Uint64(b), addr: le.Uint64(b[8:]), key: le.Uint32(b[16:]),
+		size: int(le.Uint32(b[20:])), sum: le.Uint32(b[24:]), epoch: le.Uint32(b[28:]),
+	}, nil
 }
