@@ -2,7 +2,9 @@ package rpc
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"syscall"
@@ -226,4 +228,28 @@ func TestServeEnds(t *testing.T) {
 		t.Errorf("after Close, Serve returned %v", err)
 	}
 	await(t, l.closed)
+}
+
+// Closing a TLS connection writes to it, and waits seconds for a client that does not read.
+func TestServerCloseWaitsForNoClient(t *testing.T) {
+	cfg, err := tlsConfig()
+	must(t, err)
+	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+		for range 20 {
+			own, peer := net.Pipe()
+			defer peer.Close()
+			s.adopt(tls.Server(own, cfg))
+			deaf := tls.Client(peer, &tls.Config{InsecureSkipVerify: true})
+			_, err := deaf.Write(rawPreface(0).opening())
+			must(t, err)
+			_, err = io.ReadFull(deaf, make([]byte, prefaceSize+frameHeaderSize))
+			must(t, err)
+		}
+		elapse(0)
+		began := time.Now()
+		must(t, s.Close())
+		if took := time.Since(began); took > time.Second {
+			t.Errorf("Close took %v", took)
+		}
+	})
 }

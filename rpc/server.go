@@ -200,6 +200,10 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	return nil
 }
 
+// closeGrace is how long Close waits for the connections' own Close. One that takes longer is
+// waiting for its client, as TLS does to send its last alert, and goes on in the background.
+const closeGrace = 100 * time.Millisecond
+
 // Close closes the listeners and the connections without draining them. It cancels
 // the contexts of the handlers that are running, and waits neither for them nor for
 // any client.
@@ -208,8 +212,14 @@ func (s *Server) Close() error {
 	for _, ss := range sessions {
 		ss.fail(ErrServerClosed)
 	}
+	grace := time.NewTimer(closeGrace)
+	defer grace.Stop()
 	for _, ss := range sessions {
-		<-ss.closed
+		select {
+		case <-ss.closed:
+		case <-grace.C:
+			return nil
+		}
 	}
 	return nil
 }
