@@ -27,7 +27,7 @@ func TestAtomicsAreAligned(t *testing.T) {
 		"session.progress":      unsafe.Offsetof(cs.progress),
 		"session.out":           unsafe.Offsetof(cs.out),
 		"writer.queued":         unsafe.Offsetof(cs.out.queued),
-		"writer.writes":         unsafe.Offsetof(cs.out.writes),
+		"writer.written":        unsafe.Offsetof(cs.out.written),
 	} {
 		if offset%8 != 0 {
 			t.Errorf("%s is at offset %d", name, offset)

@@ -63,12 +63,14 @@ func pipe() carrier {
 }
 
 // A tap shows a client's traffic to functions, either of which may be nil. out gets
-// each write but the handshake, and returns what to send. in may change what was read.
+// the whole frames of each write but the handshake, and returns what to send. in may change what was read.
 type tap struct {
 	net.Conn
 	out         func([]byte) []byte
 	in          func([]byte)
 	prefaceSent bool
+	// partial is the start of a frame that the last write cut.
+	partial []byte
 }
 
 func tapped(on carrier, out func([]byte) []byte, in func([]byte)) dialFunc {
@@ -81,7 +83,16 @@ func tapped(on carrier, out func([]byte) []byte, in func([]byte)) dialFunc {
 func (c *tap) Write(b []byte) (int, error) {
 	n := len(b)
 	if c.prefaceSent && c.out != nil {
-		b = c.out(bytes.Clone(b))
+		b = append(c.partial, b...)
+		whole := 0
+		for _, frame := range frames(b) {
+			whole += len(frame)
+		}
+		c.partial = bytes.Clone(b[whole:])
+		if whole == 0 {
+			return n, nil
+		}
+		b = c.out(b[:whole])
 	}
 	c.prefaceSent = true
 	_, err := c.Conn.Write(b)
@@ -99,12 +110,12 @@ func (c *tap) Read(b []byte) (int, error) {
 // The kinds of frame in docs/protocol.md.
 const callFrame, pullFrame, dataFrame = 1, 4, 5
 
-// frames splits a write into its frames, and gives each with its kind.
+// frames splits a write into its whole frames, and gives each with its kind.
 func frames(b []byte) iter.Seq2[byte, []byte] {
 	return func(yield func(byte, []byte) bool) {
-		for len(b) > 0 {
-			n := 16 + binary.LittleEndian.Uint32(b)
-			if !yield(b[4], b[:n]) {
+		for len(b) >= 16 {
+			n := 16 + int(binary.LittleEndian.Uint32(b))
+			if n > len(b) || !yield(b[4], b[:n]) {
 				return
 			}
 			b = b[n:]

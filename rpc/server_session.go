@@ -248,7 +248,7 @@ func (s *serverSession) open(c *serverCall) error {
 func (s *serverSession) awaitReplyTurn() {
 	s.replyTurn.Lock()
 	if !s.out.hasRoom(callQueueLimit) {
-		defer s.expect("read its replies", &s.out.writes).stop()
+		defer s.expectReading("its replies").stop()
 		s.out.awaitRoom(callQueueLimit, nil)
 	}
 }
@@ -305,7 +305,7 @@ func (s *serverSession) closeIfDrained() {
 		return
 	}
 	s.grace = time.AfterFunc(drainGrace, func() {
-		defer s.expect("read its last replies", &s.out.writes).stop()
+		defer s.expectReading("its last replies").stop()
 		s.out.awaitWritten()
 		s.fail(ErrServerClosed)
 	})

@@ -84,7 +84,16 @@ func (s *session) expect(what string, progress *atomic.Uint64) *stallWatch {
 	if progress != nil {
 		load = progress.Load
 	}
-	return watchStall(s.cfg.StallTimeout, load, func() {
+	return s.dropOnStall(what, load)
+}
+
+// expectReading is expect for a peer whose part is to read what has been queued for it.
+func (s *session) expectReading(what string) *stallWatch {
+	return s.dropOnStall("read "+what, s.out.progress)
+}
+
+func (s *session) dropOnStall(what string, progress func() uint64) *stallWatch {
+	return watchStall(s.cfg.StallTimeout, progress, func() {
 		err := fmt.Errorf("the peer did not %s within the StallTimeout of %v", what, s.cfg.StallTimeout)
 		s.abort(err)
 		if s.stream != nil {

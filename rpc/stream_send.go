@@ -107,7 +107,7 @@ func (st *Stream) awaitTurn() error {
 // awaitRoom is the writer's, and drops a client that has stopped reading its connection.
 func (st *Stream) awaitRoom(limit int64, cancel <-chan struct{}) bool {
 	if st.server != nil {
-		defer st.s.expect("read its connection", &st.s.out.writes).stop()
+		defer st.s.expectReading("its connection").stop()
 	}
 	return st.s.out.awaitRoom(limit, cancel)
 }

@@ -1,10 +1,15 @@
 package rpc
 
 import (
+	"errors"
+	"net"
+	"os"
 	"sync"
+	"time"
 
 	"go.uber.org/atomic"
 
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
@@ -31,8 +36,8 @@ type writer struct {
 
 	// queued is the length of buf, for readers that do not hold mu.
 	queued atomic.Int64
-	// writes counts the Write calls that drain has finished, as a sign of progress.
-	writes atomic.Uint64
+	// written counts the bytes that the connection has taken from drain.
+	written atomic.Uint64
 
 	s *session
 	// drainFunc is drain, bound once, so that starting it does not allocate.
@@ -42,6 +47,8 @@ type writer struct {
 	mu       sync.Mutex
 	buf      *[]byte // nil if nothing is queued
 	draining bool
+	// interrupted says that the write deadline is the one that progress set.
+	interrupted bool
 	// taken, if not nil, is closed when buf is next taken to be written.
 	taken chan struct{}
 	// answers counts the frames in buf that decline an offer, which the peer can
@@ -146,13 +153,66 @@ func (w *writer) drain() {
 		if buf == nil {
 			return
 		}
-		_, err := w.s.conn.Write(*buf)
-		w.writes.Add(1)
+		err := w.write(*buf)
 		putWriteBuffer(buf)
 		if err != nil {
 			w.s.writeFailed(err)
 		}
 	}
+}
+
+// opaquePiece is the most that one Write gets where progress cannot interrupt it. It is the
+// size of a TLS record.
+const opaquePiece = 16 << 10
+
+// resumable reports whether a Write to c can go on after its deadline has interrupted it.
+// TLS cannot, and nothing is known of other wrappers.
+func resumable(c net.Conn) bool {
+	switch c.(type) {
+	case *conn.Conn, *net.TCPConn, *net.UnixConn:
+		return true
+	}
+	return false
+}
+
+func (w *writer) write(b []byte) error {
+	c := w.s.conn
+	for len(b) > 0 {
+		piece := b
+		if !resumable(c) {
+			piece = b[:min(len(b), opaquePiece)]
+		}
+		n, err := c.Write(piece)
+		w.written.Add(uint64(n))
+		b = b[n:]
+		if err != nil && !w.resume(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// progress returns a count that changes while the peer reads, however slowly. For the next
+// call to see that, it makes a Write that waits report what it has done, and try again:
+// Linux wakes a writer only when a third of a buffer of megabytes is free.
+func (w *writer) progress() uint64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if c := w.s.conn; w.draining && resumable(c) {
+		w.interrupted = c.SetWriteDeadline(time.Unix(1, 0)) == nil
+	}
+	return w.written.Load()
+}
+
+// resume reports whether progress is what caused err, and then lets Write go on.
+func (w *writer) resume(err error) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.interrupted || !errors.Is(err, os.ErrDeadlineExceeded) {
+		return false
+	}
+	w.interrupted = false
+	return w.s.conn.SetWriteDeadline(time.Time{}) == nil
 }
 
 func (w *writer) hasRoom(limit int64) bool { return w.queued.Load() <= limit }
