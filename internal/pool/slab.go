@@ -1,7 +1,9 @@
 package pool
 
 import (
+	"errors"
 	"fmt"
+	"time"
 
 	"go.uber.org/atomic"
 
@@ -75,7 +77,18 @@ func (s *slab) idlePeriods() int {
 
 // destroy leaves the slab mapped, and counted, if a device will not let go of it.
 func (s *slab) destroy() {
-	if s.shared != nil && s.shared.Close() != nil || s.region != nil && s.class.dev.Deregister(s.region) != nil {
+	var err error
+	if s.shared != nil {
+		err = s.shared.Close()
+	} else {
+		err = s.class.dev.Deregister(s.region)
+	}
+	// The program has released a buffer that a transfer still uses. That use will end, unless
+	// the memory is lost to a device.
+	if errors.Is(err, ErrInUse) && !s.shared.lost.Load() {
+		time.AfterFunc(idlePeriod, s.destroy)
+	}
+	if err != nil {
 		return
 	}
 	unmapMemory(s.mapping)
