@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -25,15 +24,6 @@ type findings []check
 
 func (f *findings) add(name string, s status, format string, args ...any) {
 	*f = append(*f, check{name, s, fmt.Sprintf(format, args...)})
-}
-
-// addError does not blame the host for a check that its peer is too old for.
-func (f *findings) addError(name string, err error) {
-	if errors.Is(err, errTooOld) {
-		f.add(name, warning, "not run: %v", err)
-	} else {
-		f.add(name, failed, "%v", err)
-	}
 }
 
 func (f findings) passed() bool {

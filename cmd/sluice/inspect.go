@@ -20,8 +20,6 @@ const (
 	checkTimeout = time.Minute
 )
 
-var errTooOld = errors.New("the server's sluice is too old for this check; upgrade it there")
-
 // An inspector is the client's side of the checks of a device, on one host or between two.
 type inspector struct {
 	host      host
@@ -77,7 +75,7 @@ func (in *inspector) run(ctx context.Context, name, prefix string) (found findin
 				return found, m
 			}
 			if err != nil {
-				found.addError(label, err)
+				found.add(label, failed, "%v", err)
 				continue
 			}
 			s, detail := verdict(r.subject, r.witness)
@@ -99,7 +97,7 @@ func (in *inspector) run(ctx context.Context, name, prefix string) (found findin
 	rates, err := within(ctx, checkTimeout, in.compare)
 	m.Calls = rates
 	if err != nil {
-		found.addError(prefix+"threshold", err)
+		found.add(prefix+"threshold", failed, "%v", err)
 	} else {
 		s, detail := m.suggest()
 		found.add(prefix+"threshold", s, "%s", detail)
@@ -129,8 +127,6 @@ func (in *inspector) begin(ctx context.Context, req request) (*session, error) {
 	}
 	switch {
 	case err != nil:
-	case s.Error == errTooOld.Error():
-		err = errTooOld
 	case s.Error != "":
 		err = fmt.Errorf("the server: %s", s.Error)
 	default:

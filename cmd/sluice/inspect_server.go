@@ -105,7 +105,7 @@ func (r responder) play(ctx context.Context, control io.Writer, req request) err
 	case req.Check == askCalls:
 		return r.serveCalls(ctx, control, req.Transport)
 	case known < 0:
-		return errTooOld
+		return fmt.Errorf("it has no check %.40q; run the same version of sluice on both hosts", req.Check)
 	}
 	provider, err := r.host.provider(r.transports[offered])
 	if err != nil {

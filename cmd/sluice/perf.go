@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -34,8 +33,7 @@ type perfResult struct {
 	P99            int64   `json:"p99_ns"`
 	P999           int64   `json:"p999_ns"`
 	BytesPerSecond float64 `json:"bytes_per_second"`
-	// These say how each end waited just after the tests. TCP has neither, and an older
-	// server does not say.
+	// These say how each end waited just after the tests. TCP has neither.
 	ClientWaiting string `json:"client_waiting,omitempty"`
 	ServerWaiting string `json:"server_waiting,omitempty"`
 }
@@ -170,7 +168,7 @@ func perfTable(results []perfResult) string {
 		lines := []string{caveat(r.Transport, r.Device)}
 		if r.ClientWaiting != "" {
 			lines = append(lines, "Waiting on the client: "+r.ClientWaiting+".\n",
-				"Waiting on the server: "+cmp.Or(r.ServerWaiting, "unknown: its version of sluice does not say")+".\n")
+				"Waiting on the server: "+r.ServerWaiting+".\n")
 		}
 		for _, line := range lines {
 			if !strings.Contains(notes, line) {

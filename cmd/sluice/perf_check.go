@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net/netip"
 	"slices"
@@ -35,8 +34,6 @@ func (o *perfOutput) checkPair(ctx context.Context, in inspector, targets, paths
 	var err error
 	o.Server, err = within(ctx, checkTimeout, in.survey)
 	switch {
-	case errors.Is(err, errTooOld):
-		o.Checks.add("server", failed, "its sluice is too old for --check and --report, so only streams were measured; upgrade it there")
 	case err != nil:
 		o.Checks.add("server", failed, "%v", err)
 	case in.transport == conn.TCP:
@@ -55,22 +52,7 @@ func (e endpoint) openControl(ctx context.Context) (io.ReadWriteCloser, netip.Ad
 	_ = c.SetDeadline(time.Now().Add(checkTimeout))
 	if _, err := greet(c, modeCheck, 1); err != nil {
 		reset(c)
-		if e.servesTests(ctx) {
-			err = errTooOld
-		}
 		return nil, netip.Addr{}, err
 	}
 	return c, addrPort(c.RemoteAddr()).Addr(), nil
-}
-
-// servesTests tells an older server, which resets a mode that it does not know, from a broken one.
-func (e endpoint) servesTests(ctx context.Context) bool {
-	c, err := e.dial(ctx, conn.Dialer{})
-	if err != nil {
-		return false
-	}
-	defer c.Close()
-	_ = c.SetDeadline(time.Now().Add(perfHelloTimeout))
-	_, err = greet(c, modeEcho, 1)
-	return err == nil
 }

@@ -87,7 +87,7 @@ func (m meter) measure(ctx context.Context, e endpoint, size int) (perfResult, e
 	r := perfResult{Transport: e.only.String(), Size: size}
 	steps := []step{{modeEcho, m.latency}, {modeSink, m.throughput}}
 	if e.only != conn.TCP {
-		steps = append(steps, step{modeSink, askWaiting})
+		steps = append(steps, step{modeWaiting, askWaiting})
 	}
 	for _, s := range steps {
 		if err := m.test(ctx, e, s, &r); err != nil {
@@ -104,7 +104,7 @@ func greet(c *conn.Conn, mode byte, size int) (deviceKind, error) {
 	}
 	var answer [len(perfMagic) + 1]byte
 	if _, err := io.ReadFull(c, answer[:]); err != nil {
-		return 0, fmt.Errorf("%w; check that \"sluice perf --listen\" runs there and is not full", err)
+		return 0, fmt.Errorf("%w; check that \"sluice perf --listen\" runs there, is of this version and is not full", err)
 	}
 	if string(answer[:4]) != perfMagic || deviceKind(answer[4]) > software {
 		return 0, errors.New("the server is not \"sluice perf --listen\"")
@@ -136,15 +136,7 @@ func (m meter) test(ctx context.Context, e endpoint, s step, r *perfResult) erro
 	return err
 }
 
-// askWaiting runs a sink test of no bytes, to which the server adds its way of waiting.
 func askWaiting(c *conn.Conn, _ string, r *perfResult) error {
-	if err := c.CloseWrite(); err != nil {
-		return err
-	}
-	var received uint64
-	if err := binary.Read(c, binary.LittleEndian, &received); err != nil {
-		return err
-	}
 	text, err := io.ReadAll(io.LimitReader(c, maxWaitingText))
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
@@ -16,16 +17,12 @@ import (
 
 // A test is one connection. The client sends perfMagic, a mode and a 32-bit size,
 // and the server answers with perfMagic and its deviceKind.
-//
-// If a sink test has no bytes, the count is followed by a sentence on how the server
-// waits. Older clients always send some, and older servers end after the count, so
-// either works with the newer.
 const (
-	perfMagic = "SLP1"
-	modeEcho  = 'e' // the server answers each message with one as large
-	modeSink  = 's' // the server reads to the end, and answers with a 64-bit count
-	// An older server resets a connection with this mode.
-	modeCheck = 'c' // it is a control connection; see request
+	perfMagic   = "SLP2"
+	modeEcho    = 'e' // the server answers each message with one as large
+	modeSink    = 's' // the server reads to the end, and answers with a 64-bit count
+	modeWaiting = 'w' // the server answers with a sentence on how it waits
+	modeCheck   = 'c' // it is a control connection; see request
 )
 
 // These limit what a client can ask of a server, which holds one buffer for each client.
@@ -110,20 +107,24 @@ func serveTest(ctx context.Context, c *conn.Conn, kind deviceKind, r responder) 
 		return err
 	}
 	mode, size := hello[4], binary.LittleEndian.Uint32(hello[5:])
-	if string(hello[:4]) != perfMagic || mode != modeEcho && mode != modeSink && mode != modeCheck || size == 0 || size > maxSize {
-		return errors.New("refused: not a request that sluice perf makes")
+	if string(hello[:4]) != perfMagic || !slices.Contains([]byte{modeEcho, modeSink, modeWaiting, modeCheck}, mode) || size == 0 || size > maxSize {
+		return errors.New("refused: not a request that this version of sluice perf makes")
 	}
 	_ = c.SetDeadline(time.Now().Add(maxTime + perfSlack))
 	if _, err := c.Write(append([]byte(perfMagic), byte(kind))); err != nil {
 		return err
 	}
-	if mode == modeCheck {
+	switch mode {
+	case modeCheck:
 		return r.serve(ctx, c)
+	case modeWaiting:
+		way, _ := thisHost().waiting() // an invalid setting has failed the listen
+		_, err := io.WriteString(c, way)
+		return err
+	case modeSink:
+		return sink(c)
 	}
 	buf := make([]byte, perfBuffer)
-	if mode == modeSink {
-		return sink(c, buf)
-	}
 	for {
 		for _, move := range [...]func([]byte) (int, error){c.Read, c.Write} {
 			for left := int(size); left > 0; {
@@ -138,17 +139,13 @@ func serveTest(ctx context.Context, c *conn.Conn, kind deviceKind, r responder) 
 }
 
 // sink reads into a buffer as an application would; io.Discard could skip the copy.
-func sink(c *conn.Conn, buf []byte) error {
+func sink(c *conn.Conn) error {
+	buf := make([]byte, perfBuffer)
 	for total := uint64(0); ; {
 		n, err := c.Read(buf)
 		total += uint64(n)
 		if err == io.EOF {
-			answer := binary.LittleEndian.AppendUint64(nil, total)
-			if total == 0 {
-				way, _ := thisHost().waiting() // an invalid setting has failed the listen
-				answer = append(answer, way...)
-			}
-			_, err = c.Write(answer)
+			_, err = c.Write(binary.LittleEndian.AppendUint64(nil, total))
 			return err
 		} else if err != nil {
 			return err

@@ -63,28 +63,9 @@ func TestPerfServerRefusesAndGoesOn(t *testing.T) {
 	}
 }
 
-// A client that does not ask must find nothing after the count.
-func TestPerfServerSaysHowItWaitsOnlyIfAsked(t *testing.T) {
-	address := start(t, "perf", "--listen", "tcp://127.0.0.1:0")
-	for _, payload := range []string{"", "x"} {
-		c := must[net.Conn](t)(net.Dial("tcp", address))
-		defer c.Close()
-		_ = c.SetDeadline(time.Now().Add(testenv.Patience))
-		must[int](t)(io.WriteString(c, perfMagic+"s\x01\x00\x00\x00"+payload))
-		if err := c.(*net.TCPConn).CloseWrite(); err != nil {
-			t.Fatal(err)
-		}
-		const plain = len(perfMagic) + 1 + 8
-		if got := must[[]byte](t)(io.ReadAll(c)); len(got) < plain || (len(got) > plain) != (payload == "") {
-			t.Errorf("after %q: %q", payload, got)
-		}
-	}
-}
-
-func TestPerfWithOtherServers(t *testing.T) {
+func TestAServersWayOfWaitingIsSafeToPrint(t *testing.T) {
 	f := testenv.Current()
 	for says, want := range map[string]string{
-		"":                        "unknown: its version of sluice does not say",
 		"a\x1b[0m\nb":             "a?[0m?b",
 		strings.Repeat("x", 1000): strings.Repeat("x", maxWaitingText),
 	} {
@@ -94,7 +75,7 @@ func TestPerfWithOtherServers(t *testing.T) {
 		defer client.Close()
 		server := must[net.Conn](t)(l.Accept())
 		defer server.Close()
-		must[int](t)(server.Write(append(make([]byte, 8), says...)))
+		must[int](t)(io.WriteString(server, says))
 		if err := server.(*conn.Conn).CloseWrite(); err != nil {
 			t.Fatal(err)
 		}

@@ -2,15 +2,11 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
-	"io"
-	"net"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -64,44 +60,6 @@ func TestChecksGetOnlyTheServersTransports(t *testing.T) {
 		t.Errorf("exit code %d\n%s%s", code, out, log)
 	}
 	expectInFile(t, file, "reached only by tcp", "it listens on [tcp], and not on rdma", "as above", "## The server's host")
-}
-
-// The server is made the first release's by hiding the new mode from it.
-func TestPerfSaysThatTheServerIsTooOld(t *testing.T) {
-	address := start(t, "perf", "--listen", "tcp://127.0.0.1:0")
-	l := must[net.Listener](t)(endpoint{address: "127.0.0.1:0", only: conn.TCP}.listen(t.Context(), io.Discard))
-	done := make(chan error, 1)
-	go func() {
-		done <- serve(t.Context(), l, maxClients, io.Discard, func(c *conn.Conn) error {
-			defer c.Close()
-			hello := make([]byte, len(perfMagic)+5)
-			if _, err := io.ReadFull(c, hello); err != nil || hello[4] == modeCheck {
-				reset(c)
-				return err
-			}
-			server, err := net.Dial("tcp", address)
-			if err != nil {
-				return err
-			}
-			defer server.Close()
-			go func() {
-				_, _ = io.Copy(server, io.MultiReader(strings.NewReader(string(hello)), c))
-				_ = server.(*net.TCPConn).CloseWrite()
-			}()
-			_, err = io.Copy(c, server)
-			return err
-		})
-	}()
-	t.Cleanup(func() {
-		if err := <-done; err != nil && !errors.Is(err, net.ErrClosed) {
-			t.Error(err)
-		}
-	})
-	code, out, log := sluice(t.Context(), "perf", "--check", "--time=1ms", "--sizes=8", "tcp://"+l.Addr().String())
-	if code != 1 {
-		t.Errorf("exit code %d\n%s", code, log)
-	}
-	expectIn(t, out, "\ntcp ", "too old for --check")
 }
 
 func TestAServersFindingsAreSafeToPrint(t *testing.T) {
