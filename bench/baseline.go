@@ -28,9 +28,6 @@ type catalog struct {
 // revision is set by the linker in a baseline.
 var revision string
 
-// absentTags maps a package or a file to the build tag that is set for a revision without it.
-var absentTags = map[string]string{"cm": "nomessages", "internal/tie": "noties", "rpc/stream.go": "nostreams"}
-
 func rowKey(w *workload, c *contender) string { return c.fabric + " " + w.name + " " + c.name }
 
 func ownCatalog() catalog {
@@ -131,17 +128,11 @@ func buildBaseline(ctx context.Context, rev, executable string) error {
 	if err := os.CopyFS(sources, os.DirFS(filepath.Join(root, "bench"))); err != nil {
 		return err
 	}
-	var tags []string
-	for pkg, tag := range absentTags {
-		if _, err := os.Stat(filepath.Join(tree, pkg)); err != nil {
-			tags = append(tags, tag)
-		}
-	}
 	// With -trimpath, the build cache serves the next run, whose folder differs.
 	_, err = output(ctx, sources, "env", "GOWORK=off", "go", "build", "-mod=mod", "-trimpath", "-buildvcs=false",
-		"-tags="+strings.Join(tags, ","), "-ldflags=-X main.revision="+commit, "-o", executable)
+		"-ldflags=-X main.revision="+commit, "-o", executable)
 	if err != nil {
-		return fmt.Errorf("building against %s; a file that needs newer API must have a constraint from absentTags: %w", commit, err)
+		return fmt.Errorf("building against %s, which must have the API that the benchmark uses: %w", commit, err)
 	}
 	return nil
 }

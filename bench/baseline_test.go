@@ -17,14 +17,14 @@ func wantLines(t *testing.T, out string, patterns ...string) {
 	}
 }
 
-// This also fails if a file needs newer API than the release's, and lacks its build constraint.
-func TestAgainstRelease(t *testing.T) {
+// The test binary stands in for a baseline, which would take long to compile.
+func TestAgainstAnotherBuild(t *testing.T) {
 	if inVM() {
-		t.Skip("it compiles, and does not depend on the fabric")
+		t.Skip("it does not depend on the fabric")
 	}
 	dir := t.TempDir()
-	old := filepath.Join(dir, "old")
-	if _, err := bench(t, "-against", "d2044ca", "-build-only", old); err != nil {
+	old, err := os.Executable()
+	if err != nil {
 		t.Fatal(err)
 	}
 	out, err := bench(t, "-against", old, "-rounds", "1", "-scale-rounds", "1", "-duration", "2ms", "-connections", "10",
@@ -33,11 +33,11 @@ func TestAgainstRelease(t *testing.T) {
 		t.Fatal(err)
 	}
 	wantLines(t, out,
-		`sluice-shm@d2044ca\w* +\d.* \d+\.\d\dx `,
-		`sluice-shm against sluice-shm@d2044ca\w*: mean \d+\.\d\dx \[`,
-		`sluice-shm@d2044ca\w* +10 +1 B +\d+/s`,
+		`sluice-shm@\S+ +\d.* \d+\.\d\dx `,
+		`sluice-shm against sluice-shm@\S+: mean \d+\.\d\dx \[`,
+		`sluice-shm@\S+ +10 +1 B +\d+/s`,
 		`  idle CPU +\S+x \[`)
-	profiles, err := filepath.Glob(filepath.Join(dir, "d2044ca*", "rtt-64.sluice-shm.1.client.pprof"))
+	profiles, err := filepath.Glob(filepath.Join(dir, filepath.Base(old), "rtt-64.sluice-shm.1.client.pprof"))
 	if err != nil || len(profiles) != 1 {
 		t.Errorf("the baseline's profiles are %v, with error %v", profiles, err)
 	}

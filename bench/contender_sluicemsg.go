@@ -1,5 +1,3 @@
-//go:build !nomessages
-
 package main
 
 import (

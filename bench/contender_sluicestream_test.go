@@ -1,5 +1,3 @@
-//go:build !nostreams
-
 package main
 
 import (

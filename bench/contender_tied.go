@@ -1,5 +1,3 @@
-//go:build !noties
-
 package main
 
 import (

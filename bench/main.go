@@ -25,12 +25,10 @@
 //
 // To see what a change costs, let another revision of the library take turns too:
 //
-//	go run ./bench -against d2044ca
-//	make bench-rdma AGAINST=d2044ca
+//	go run ./bench -against HEAD~1
+//	make bench-rdma AGAINST=HEAD~1
 //
-// That builds today's benchmark against the revision's library. A file that imports
-// rcqp or cm needs the constraint "!nomessages", for the revisions that lack them, and one
-// that uses rpc's streams needs "!nostreams".
+// That builds today's benchmark against the revision's library.
 //
 // Between two hosts, copy the executable to the other one and start it through ssh:
 //
