@@ -33,6 +33,9 @@ func smokeArgs() []string {
 	if os.Getenv("RDMA_ADDR") != "" {
 		args = append(args, "-fabric", "rdma", "-contenders", "sluice")
 	}
+	if os.Getenv("VM_FABRIC") == "siw" { // iWARP cannot share its port with TCP
+		args = append(args, "-contenders", "sluice-(sluice|rdma|rpc|msg|stream)")
+	}
 	return args
 }
 
@@ -40,12 +43,13 @@ func smokeArgs() []string {
 // holds no figure to a target.
 func TestSmoke(t *testing.T) {
 	rows := map[string]int{
-		"sluice-shm": 7, "sluice-tied-shm": 7, "go-tcp": 7, "go-tcp-spin": 3, "bare-ring": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3,
+		"sluice-tcp": 7, "sluice-sluice": 7, "sluice-shm": 7, "sluice-fallback": 3,
+		"go-tcp": 7, "go-tcp-spin": 3, "bare-ring": 3, "sluice-rpc-shm": 3, "grpc-tcp": 3, "net-rpc-tcp": 3,
 		"http-on-shm": 1, "grpc-on-shm": 1, "netpoll-on-shm": 1, "netpoll-on-tcp": 1,
 	}
 	args := append(smokeArgs(), "-workloads", "^(rtt|write|rpc|http|grpc|netpoll|one|echo-64c|paced)")
 	if os.Getenv("RDMA_ADDR") != "" {
-		rows, args = map[string]int{"sluice-rdma": 2, "sluice-tied-rdma": 2, "sluice-rpc-rdma": 1}, append(args, "-workloads", "^(rtt|write-64k|rpc-pull)")
+		rows, args = map[string]int{"sluice-rdma": 2, "sluice-sluice": 2, "sluice-rpc-rdma": 1}, append(args, "-workloads", "^(rtt|write-64k|rpc-pull)")
 	}
 	rows["sluice-rpc-read"] = 0 // its workloads are optional
 	out, err := bench(t, args...)
@@ -167,4 +171,17 @@ func TestEnvironmentAndFanInWorkloads(t *testing.T) {
 	}
 	wantRows(t, out, map[string]int{"sluice-shm": 4})
 	wantLines(t, out, `sluice-shm against itself in fanin-1: throughput \d+\.\d\dx`)
+}
+
+func TestFallbackDoesNotPassForTheFabric(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	w := &workload{size: 1, overConn: &connWorkload{echo, connectPinger}}
+	_, err = joiningProgram(fabricSHM, "tcp").connect(t.Context(), w, l.Addr().String())
+	if err == nil || !strings.Contains(err.Error(), "on tcp, and not on shm") {
+		t.Errorf("a plain server gave %v", err)
+	}
 }

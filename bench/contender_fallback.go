@@ -14,7 +14,7 @@ func init() {
 		return (&conn.ListenConfig{Config: tcpOnly}).Listen(context.Background(), network, address)
 	}
 	contenders = append(contenders, &contender{
-		name: "sluice-tcp", fabric: fabricSHM,
+		name: "sluice-fallback", fabric: fabricSHM,
 		runs: runsAlone, program: connProgram("tcp", listen, (&conn.Dialer{Config: tcpOnly}).DialContext),
 	})
 }

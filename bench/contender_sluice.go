@@ -1,14 +1,85 @@
 package main
 
-import "github.com/sluice-rdma/sluice/conn"
+import (
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"time"
 
-// Each fabric's name is also the network that demands it, so a row can never
-// be a silent fallback to TCP. The settings are the defaults.
+	"github.com/sluice-rdma/sluice/conn"
+)
+
+// The rows sluice-tcp and sluice-sluice are named for the network that they dial, and are what
+// a program gets. The rows sluice-shm and sluice-rdma dial the network that demands the fabric.
 func init() {
 	for _, fabric := range []string{fabricSHM, fabricRDMA} {
-		contenders = append(contenders, &contender{
-			name: "sluice-" + fabric, fabric: fabric, subject: true,
-			runs: runsOverConn, program: connProgram(fabric, conn.Listen, conn.DialContext),
-		})
+		add := func(network string, runs func(*workload) bool, p *program) {
+			contenders = append(contenders, &contender{name: "sluice-" + network, fabric: fabric, subject: true, runs: runs, program: p})
+		}
+		for _, network := range []string{"tcp", "sluice"} {
+			add(network, runsOverConn, joiningProgram(fabric, network))
+		}
+		add(fabric, runsOverConn, connProgram(fabric, conn.Listen, conn.DialContext))
 	}
+}
+
+// dialerFor has the default settings, but for those without which RDMA would not be chosen.
+func dialerFor(fabric string) *conn.Dialer {
+	if fabric == fabricSHM {
+		return new(conn.Dialer)
+	}
+	return &conn.Dialer{
+		Config: conn.Config{
+			Transports:   []conn.Transport{conn.RDMA, conn.TCP}, // on one host, shared memory would win
+			AutoRDMANets: os.Getenv("SLUICE_RDMA_NETS") == "",
+		},
+		FallbackDelay: 5 * time.Second, // the emulated VM is slow
+	}
+}
+
+// joiningProgram is for a network on which a connection may stay on TCP.
+func joiningProgram(fabric, network string) *program {
+	dialer := dialerFor(fabric)
+	listen := func(network, address string) (net.Listener, error) {
+		return (&conn.ListenConfig{Config: dialer.Config}).Listen(context.Background(), network, address)
+	}
+	dialAndAsk := func(ctx context.Context, network, address string) (net.Conn, error) {
+		c, err := dialer.DialContext(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return onFastPath(c, fabric)
+	}
+	return connProgram(network, listen, dialAndAsk)
+}
+
+// onFastPath makes c join now, and closes it if it does not get the fabric, so that no figure
+// is silently TCP's.
+func onFastPath(c net.Conn, fabric string) (net.Conn, error) {
+	own, ok := c.(*conn.Conn)
+	if !ok {
+		_ = c.Close()
+		return nil, fmt.Errorf("the connection is a %T; SLUICE_TRANSPORTS must not be off", c)
+	}
+	if got := own.Transport(); got.String() != fabric {
+		defer c.Close()
+		return nil, fmt.Errorf("the connection is on %v, and not on %s: %v", got, fabric, own.Fallbacks())
+	}
+	return steadyConn{own, own.Info().Switches}, nil
+}
+
+// A steadyConn fails its Close if it has changed its path, since its figures are then partly TCP's.
+type steadyConn struct {
+	*conn.Conn
+	// switches is the count when it had joined.
+	switches uint64
+}
+
+func (c steadyConn) Close() error {
+	info, err := c.Info(), c.Conn.Close()
+	if info.Switches > c.switches {
+		return fmt.Errorf("the connection left its fast path during the measurement: %+v", info)
+	}
+	return err
 }

@@ -9,9 +9,13 @@
 // rotates, and the table gives medians over the rounds. Compare figures within
 // one run only.
 //
-// The rows sluice-msg-* use the message API where sluice-shm and sluice-rdma use the
-// stream: one message for each round trip or write. Those with "batch" send and receive
-// up to 64 in a call, and their percentiles are of a call's time divided among them.
+// The rows sluice-tcp, sluice-sluice, sluice-shm and sluice-rdma are named for the network
+// that they dial. For a figure of speed, the first two ask for their transport before they
+// start, and fail unless it is the fabric. On iWARP, leave sluice-tcp out.
+//
+// The rows sluice-msg-* use the message API where those use the stream: one message for
+// each round trip or write. Those with "batch" send and receive up to 64 in a call, and
+// their percentiles are of a call's time divided among them.
 //
 // These groups of workloads run only on request:
 //
