@@ -45,6 +45,8 @@ func init() {
 		ucxTests{kindWrite: "tag_bw", kindPull: "tag_bw"}.row("ucx-tag-sleep", fabricRDMA, "-I", "-E", "sleep"))
 }
 
+func (c *contender) isUCX() bool { return strings.HasPrefix(c.name, "ucx-") }
+
 // ucxTests names the test of ucx_perftest that stands for each kind of workload.
 type ucxTests map[kind]string
 

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -125,6 +127,34 @@ func printBesideReference(out io.Writer, res, reference result) {
 				res.workload.figure.title, compare(r.values(of), reference.rows[i].values(of)))
 		}
 	}
+}
+
+// printBesideUCX sums up the tables in which UCX has a result. Its best interface is chosen
+// anew for each table, and for each of the two ratios.
+func printBesideUCX(out io.Writer, results []result) error {
+	var b strings.Builder
+	for _, res := range results {
+		rivals := slices.DeleteFunc(slices.Clone(res.rows), func(r row) bool { return !r.contender.isUCX() || len(r.samples) == 0 })
+		if len(rivals) == 0 {
+			continue
+		}
+		versus := func(own row, pick func([]float64) float64) string {
+			cost := func(r row) float64 { return pick(r.values(meanOf)) }
+			best := slices.MinFunc(rivals, func(a, b row) int { return cmp.Compare(cost(a), cost(b)) })
+			return fmt.Sprintf("%.2fx\t%s", cost(best)/cost(own), best.contender.name)
+		}
+		for _, r := range res.rows {
+			if r.contender.subject {
+				fmt.Fprintf(&b, "%s\t%s\t%s\t%s\n", res.workload.name, r.contender.name, versus(r, median), versus(r, slices.Min))
+			}
+		}
+	}
+	if b.Len() == 0 {
+		return nil
+	}
+	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
+	_, err := io.WriteString(table, "\nHow many times faster Sluice is than UCX's best interface\nworkload\tcontender\tmedians\tagainst\tbest rounds\tagainst\n"+b.String())
+	return errors.Join(err, table.Flush())
 }
 
 // printRounds prints each round as "go test -bench" would, for benchstat.

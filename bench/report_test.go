@@ -41,3 +41,27 @@ func TestPercentile(t *testing.T) {
 		t.Errorf("got %d, %d and %d, want 100, 198 and 1", p50, p99, only)
 	}
 }
+
+func rowOf(c contender, means ...float64) row {
+	r := row{contender: &c}
+	for _, mean := range means {
+		r.samples = append(r.samples, meanOnly(mean))
+	}
+	return r
+}
+
+func TestRatioToUCXsBestInterface(t *testing.T) {
+	var out strings.Builder
+	ours := rowOf(contender{name: "ours", subject: true}, 2, 4, 9)
+	err := printBesideUCX(&out, []result{
+		{&workload{name: "with"}, []row{
+			ours, rowOf(contender{name: "ring"}, 0.1), rowOf(contender{name: "ucx-stuck"}),
+			rowOf(contender{name: "ucx-steady"}, 6, 6, 6), rowOf(contender{name: "ucx-lucky"}, 1, 8, 8),
+		}},
+		{&workload{name: "without"}, []row{ours}},
+	})
+	got := strings.Join(strings.Fields(out.String()), " ")
+	if want := "against with ours 1.50x ucx-steady 0.50x ucx-lucky"; err != nil || !strings.HasSuffix(got, want) {
+		t.Errorf("want %q, and got error %v and:\n%s", want, err, &out)
+	}
+}

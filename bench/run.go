@@ -98,6 +98,9 @@ func runTables(ctx context.Context, o *options, results []result, out, progress 
 		}
 	}
 	if !o.benchstat {
+		if err := printBesideUCX(out, results); err != nil {
+			return err
+		}
 		_, _ = io.WriteString(out, legend) // a broken output has failed a table
 		if o.baseline != nil {
 			_, _ = io.WriteString(out, comparisonLegend)
