@@ -13,9 +13,6 @@ import (
 )
 
 // perftest is raw verbs: no stream, no copy and no flow control.
-//
-// On Soft-RoCE, version 6.06 of "ib_send_lat -e" often overruns its own CQ and
-// then waits for ever. The table counts such rounds as stalled.
 func init() {
 	for _, mode := range []struct {
 		name    string
@@ -35,6 +32,8 @@ func perftest(command, mode string, k kind, parse func(*workload, string) (sampl
 		runs: func(w *workload) bool { return w.kind == k },
 		tool: &tool{
 			debianPackage: "perftest",
+			// Version 6.06 of "ib_send_lat -e" overruns its own CQ, and then waits for ever.
+			hangsOnRXE: func(*workload) bool { return k == kindRoundTrip && mode == "event" },
 			commands: func(t trial, port string, n int) (server, client []string, err error) {
 				p, err := findRoCEPort(t.host)
 				server = slices.Concat([]string{

@@ -40,9 +40,9 @@ func init() {
 	// On a device, a large tagged message is announced and then READ, as Sluice's bodies are.
 	// The other rows spin. A software device needs the CPU too, so sleeping can win there.
 	// Bare READs (ucp_get) and a sleeping round trip are left out: on Soft-RoCE they never end.
-	contenders = append(contenders,
-		ucxTests{kindPull: "tag_bw"}.row("ucx-tag-read", fabricRDMA),
-		ucxTests{kindWrite: "tag_bw", kindPull: "tag_bw"}.row("ucx-tag-sleep", fabricRDMA, "-I", "-E", "sleep"))
+	sleeping := ucxTests{kindWrite: "tag_bw", kindPull: "tag_bw"}.row("ucx-tag-sleep", fabricRDMA, "-I", "-E", "sleep")
+	sleeping.tool.hangsOnRXE = func(w *workload) bool { return w.size <= 64 }
+	contenders = append(contenders, ucxTests{kindPull: "tag_bw"}.row("ucx-tag-read", fabricRDMA), sleeping)
 }
 
 func (c *contender) isUCX() bool { return strings.HasPrefix(c.name, "ucx-") }

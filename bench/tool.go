@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"os"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -26,7 +27,10 @@ type tool struct {
 	listening []string
 	// parse reads the client's output.
 	parse func(w *workload, output string) (sample, error)
+	// hangsOnRXE, if set, picks the workloads that are known never to end on Soft-RoCE.
+	hangsOnRXE func(*workload) bool
 
+	hung  []*workload           // those that have run out of time, which get no further round
 	means map[*workload]float64 // from the latest run, to size the next
 }
 
@@ -44,6 +48,12 @@ func meanOnly(mean float64) sample {
 }
 
 func (x *tool) measure(ctx context.Context, t trial) (sample, error) {
+	switch {
+	case x.hangsOnRXE != nil && x.hangsOnRXE(t.workload) && os.Getenv("VM_FABRIC") == "rxe":
+		return sample{}, fmt.Errorf("%w: it is known to hang on Soft-RoCE", errStalled)
+	case slices.Contains(x.hung, t.workload):
+		return sample{}, fmt.Errorf("%w: it hung in an earlier round", errStalled)
+	}
 	if x.means[t.workload] == 0 {
 		s, err := x.runOnce(ctx, t, pilotOperations(t.workload))
 		if err == nil && t.fabric == fabricSHM { // so short a run is mostly its start
@@ -107,6 +117,7 @@ func (x *tool) runOnce(ctx context.Context, t trial, n int) (sample, error) {
 	cancel()
 	<-exited
 	if err != nil && cause != nil {
+		x.hung = append(x.hung, t.workload)
 		return sample{}, cause
 	}
 	var s sample

@@ -1,9 +1,12 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"math"
 	"strings"
 	"testing"
+	"time"
 )
 
 // Output of rstream 44, perftest 6.06 and UCX 1.22 on Soft-RoCE.
@@ -56,5 +59,32 @@ func TestParseTools(t *testing.T) {
 	}
 	if s, err := parseSendLat(roundTrip, sendLat); err != nil || !near(s.p50, 707.36e-6) || !near(s.p99, 1416e-6) {
 		t.Errorf("ib_send_lat's percentiles: got %v and %v, error %v", s.p50, s.p99, err)
+	}
+}
+
+func TestToolThatHangsIsWaitedForOnceAtMost(t *testing.T) {
+	t.Setenv("VM_FABRIC", "rxe")
+	for known, want := range map[bool]int{false: 1, true: 0} {
+		starts := 0
+		x := &tool{
+			commands: func(trial, string, int) (server, client []string, err error) {
+				starts++
+				return []string{"sleep", "60"}, nil, nil
+			},
+			listening:  []string{"true"},
+			hangsOnRXE: func(*workload) bool { return known },
+		}
+		w := &workload{size: 1}
+		for range 3 {
+			ctx, cancel := context.WithTimeoutCause(t.Context(), 50*time.Millisecond, errStalled)
+			_, err := x.measure(ctx, trial{options: &options{host: "127.0.0.1"}, workload: w, contender: &contender{}})
+			cancel()
+			if !errors.Is(err, errStalled) {
+				t.Errorf("got %v, want a stall", err)
+			}
+		}
+		if starts != want {
+			t.Errorf("known to hang: %v; started %d times, want %d", known, starts, want)
+		}
 	}
 }
