@@ -184,4 +184,10 @@ func TestFallbackDoesNotPassForTheFabric(t *testing.T) {
 	if err == nil || !strings.Contains(err.Error(), "on tcp, and not on shm") {
 		t.Errorf("a plain server gave %v", err)
 	}
+	w.unasked = true
+	c, err := joiningProgram(fabricSHM, "tcp").connect(t.Context(), w, l.Addr().String())
+	if err != nil {
+		t.Fatalf("a workload that must not ask gave %v", err)
+	}
+	c.Close()
 }

@@ -49,8 +49,12 @@ func intervalRank(n int) int {
 	}
 }
 
+func (c comparison) figures() string {
+	return fmt.Sprintf("%.2fx [%.2f .. %.2f]", c.ratio, c.low, c.high)
+}
+
 func (c comparison) String() string {
-	text := fmt.Sprintf("%.2fx [%.2f .. %.2f]", c.ratio, c.low, c.high)
+	text := c.figures()
 	switch {
 	case !c.confident:
 		return text

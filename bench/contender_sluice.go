@@ -51,7 +51,13 @@ func joiningProgram(fabric, network string) *program {
 		}
 		return onFastPath(c, fabric)
 	}
-	return connProgram(network, listen, dialAndAsk)
+	asking, silent := connProgram(network, listen, dialAndAsk), connProgram(network, listen, dialer.DialContext)
+	return &program{asking.serve, func(ctx context.Context, w *workload, addr string) (client, error) {
+		if w.unasked {
+			return silent.connect(ctx, w, addr)
+		}
+		return asking.connect(ctx, w, addr)
+	}}
 }
 
 // onFastPath makes c join now, and closes it if it does not get the fabric, so that no figure

@@ -9,12 +9,14 @@ import (
 	"go.uber.org/atomic"
 )
 
+const plainTCP = "go-tcp"
+
 // Go's defaults: no Nagle delay, and socket buffers that the kernel tunes. Most of
 // their round trip is two wake-ups, which go-tcp-spin saves as Sluice does.
 func init() {
 	for _, fabric := range []string{fabricSHM, fabricRDMA} {
 		contenders = append(contenders,
-			&contender{name: "go-tcp", fabric: fabric, runs: runsOverConn, program: connProgram("tcp", onTCP.listen, onTCP.dial)},
+			&contender{name: plainTCP, fabric: fabric, runs: runsOverConn, program: connProgram("tcp", onTCP.listen, onTCP.dial)},
 			&contender{name: "go-tcp-spin", fabric: fabric, runs: runsAlone, program: connProgram("tcp", listenSpinning, dialSpinning)})
 	}
 }

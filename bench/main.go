@@ -11,7 +11,8 @@
 //
 // The rows sluice-tcp, sluice-sluice, sluice-shm and sluice-rdma are named for the network
 // that they dial. For a figure of speed, the first two ask for their transport before they
-// start, and fail unless it is the fabric. On iWARP, leave sluice-tcp out.
+// start, and fail unless it is the fabric. On iWARP, leave sluice-tcp out. For what
+// short and quiet connections cost they never ask, since that makes a connection join.
 //
 // The rows sluice-msg-* use the message API where those use the stream: one message for
 // each round trip or write. Those with "batch" send and receive up to 64 in a call, and

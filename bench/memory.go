@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -26,7 +28,7 @@ type lightLoad struct {
 func init() {
 	add := func(name string, size int, load lightLoad) {
 		workloads = append(workloads, &workload{
-			name: "memory-" + name, optional: true, kind: kindMemory, size: size, load: load,
+			name: "memory-" + name, optional: true, unasked: true, kind: kindMemory, size: size, load: load,
 			overConn: &connWorkload{echo, connectMemoryClient},
 		})
 	}
@@ -41,7 +43,7 @@ const memoryLegend = `Both: the two processes together, with a page that they sh
 Idle: after one echo each and a rest. Loaded: the most seen under the load. After: when it has rested again.
 Idle and after follow a garbage collection. Each end has a buffer of one message, and the server a goroutine for each connection.
 Left out: the kernel's own memory, such as TCP's socket buffers, and shared pages that neither process has mapped in.
-Carried: the share of the load's rate that was reached.
+Carried: the share of the load's rate that was reached. Times TCP's: of both processes.
 `
 
 // A footprint is resident memory, in bytes.
@@ -57,7 +59,7 @@ func runMemory(ctx context.Context, o *options, steps []*workload, out io.Writer
 		return errors.New("the memory workloads run on one host, so they do not go with -remote")
 	}
 	var rows strings.Builder
-	rows.WriteString("\nResident memory (memory-*)\ncontender\tconnections\tload on each\tboth: idle\tloaded\tafter\tserver: idle\tloaded\tafter\tcarried\n")
+	rows.WriteString("\nResident memory (memory-*)\ncontender\tconnections\tload on each\tboth: idle\tloaded\tafter\tserver: idle\tloaded\tafter\tcarried\tloaded, times TCP's\n")
 	var err error
 	for _, w := range steps {
 		err = addMemoryRows(ctx, o, w, &rows)
@@ -76,6 +78,13 @@ func addMemoryRows(ctx context.Context, o *options, w *workload, rows *strings.B
 	if err != nil {
 		return err
 	}
+	loaded := func(i int) float64 {
+		if i < 0 {
+			return math.NaN()
+		}
+		return median(valuesOf(samples[i], func(s memorySample) float64 { return s.Loaded.Both }))
+	}
+	tcp := slices.IndexFunc(field, func(c *contender) bool { return c.name == plainTCP })
 	for i, c := range field {
 		fmt.Fprintf(rows, "%s\t%d\t%s every %v", c.name, count, bytesName(w.size), w.load.period)
 		for column := range 6 {
@@ -83,7 +92,8 @@ func addMemoryRows(ctx context.Context, o *options, w *workload, rows *strings.B
 				return [...]float64{s.Idle.Both, s.Loaded.Both, s.After.Both, s.Idle.Server, s.Loaded.Server, s.After.Server}[column]
 			}))/(1<<20))
 		}
-		fmt.Fprintf(rows, "\t%.0f%%\n", 100*median(valuesOf(samples[i], func(s memorySample) float64 { return s.Carried })))
+		fmt.Fprintf(rows, "\t%.0f%%", 100*median(valuesOf(samples[i], func(s memorySample) float64 { return s.Carried })))
+		fmt.Fprintf(rows, "\t%s\n", known("%.2fx", loaded(i)/loaded(tcp)))
 	}
 	return nil
 }

@@ -32,6 +32,9 @@ type workload struct {
 	calls    callWorkload // for the kinds that are calls
 	load     lightLoad    // for kindMemory
 	setting  setting
+	// unasked says that nothing may ask a connection about its transport, which would make it
+	// join. Such a workload shows what Sluice costs by its own choice, as a multiple of TCP's cost.
+	unasked  bool
 	optional bool // it runs only when -workloads selects it
 	// minOperations is the fewest that make a measurement, however long they take.
 	minOperations int

@@ -109,11 +109,31 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 		}
 		notes += fmt.Sprintf("; p99 %v\n", versus(func(s sample) float64 { return s.p99 }))
 	}
+	if w.unasked {
+		notes += costsBesideTCP(w, rows)
+	}
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	if _, err := io.WriteString(table, b.String()+notes); err != nil {
 		return err
 	}
 	return table.Flush()
+}
+
+// costsBesideTCP gives each of Sluice's rows as a multiple of plain TCP's in the same round.
+func costsBesideTCP(w *workload, rows []row) (notes string) {
+	tcp := slices.IndexFunc(rows, func(r row) bool { return r.contender.name == plainTCP })
+	for _, r := range rows {
+		if tcp < 0 || !r.contender.usesSluice() {
+			continue
+		}
+		times := func(f figure) string { return compare(rows[tcp].values(f.of), r.values(f.of)).figures() }
+		notes += fmt.Sprintf("%s takes %s of %s's CPU time", r.contender.name, times(cpuTime), plainTCP)
+		if w.figure.title != cpuTime.title {
+			notes += fmt.Sprintf(", and %s of its time", times(w.figure))
+		}
+		notes += ".\n"
+	}
+	return notes
 }
 
 // printBesideReference compares each row with itself in the reference workload.

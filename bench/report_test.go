@@ -65,3 +65,13 @@ func TestRatioToUCXsBestInterface(t *testing.T) {
 		t.Errorf("want %q, and got error %v and:\n%s", want, err, &out)
 	}
 }
+
+func TestCostsAreMultiplesOfTCPs(t *testing.T) {
+	got := costsBesideTCP(&workload{figure: latency}, []row{
+		{contender: &contender{name: "ours", subject: true}, samples: []sample{{mean: 3, cpu: 8}}},
+		{contender: &contender{name: plainTCP}, samples: []sample{{mean: 2, cpu: 4}}},
+	})
+	if want := "ours takes 2.00x [2.00 .. 2.00] of go-tcp's CPU time, and 1.50x [1.50 .. 1.50] of its time.\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

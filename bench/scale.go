@@ -20,7 +20,7 @@ const kindScale kind = "scale"
 
 func init() {
 	workloads = append(workloads, &workload{
-		name: "scale", title: "Idle connections", kind: kindScale, size: 64, optional: true,
+		name: "scale", title: "Idle connections", kind: kindScale, size: 64, optional: true, unasked: true,
 		overConn: &connWorkload{serveOrHold, connectScaleClient},
 	})
 }

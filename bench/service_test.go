@@ -15,13 +15,13 @@ func TestServiceAndMemoryWorkloads(t *testing.T) {
 	if inVM() {
 		t.Skip("they do not depend on the fabric")
 	}
-	out, err := bench(t, append(smokeArgs(), "-contenders", "sluice-shm|rpc-shm|grpc-tcp", "-connections", "10",
+	out, err := bench(t, append(smokeArgs(), "-contenders", "sluice-tcp|go-tcp|rpc-shm|grpc-tcp", "-connections", "10",
 		"-workloads", "service-(mixed|work|sleep|open-5k)|memory-64k-250")...)
 	if err != nil {
 		t.Fatal(err)
 	}
 	wantRows(t, out, map[string]int{"sluice-rpc-shm": 4, "grpc-tcp": 4})
-	wantLines(t, out, `sluice-shm +10 +64 KiB every 250ms( +[1-9][\d.]+ MiB){6} +\d+%`)
+	wantLines(t, out, `sluice-tcp +10 +64 KiB every 250ms( +[1-9][\d.]+ MiB){6} +\d+% +\d+\.\d\dx$`)
 }
 
 func TestMixedCallerKeepsItsShares(t *testing.T) {

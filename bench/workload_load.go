@@ -37,7 +37,10 @@ func init() {
 	add("one-core", "64 B round trip, both processes on one core", latency, setting{oneCore: true}, connectPinger)
 	add("one-hog", "64 B round trip, beside one CPU-bound goroutine in each process", latency, setting{hogs: 1}, connectPinger)
 	add("all-hogs", "64 B round trip, beside a CPU-bound goroutine for each core in each process", latency, setting{hogs: runtime.NumCPU()}, connectPinger)
-	add("paced", "64 B round trips, 1,000 a second", cpuTime, setting{}, connectPaced)
+	workloads = append(workloads, &workload{
+		name: "paced", title: "64 B round trips, 1,000 a second", kind: kindLoaded, size: 64, figure: cpuTime, unasked: true,
+		overConn: &connWorkload{echo, connectPaced},
+	})
 }
 
 func (s setting) start() (stop func()) {
