@@ -191,3 +191,12 @@ func TestFallbackDoesNotPassForTheFabric(t *testing.T) {
 	}
 	c.Close()
 }
+
+func TestShortConnections(t *testing.T) {
+	out, err := bench(t, append(smokeArgs(), "-workloads", "short", "-contenders", "sluice-(tcp|sluice)|go-tcp")...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantRows(t, out, map[string]int{"sluice-tcp": 1, "sluice-sluice": 1, "sluice-tcp-to-plain": 1, "go-tcp": 1})
+	wantLines(t, out, `sluice-tcp-to-plain takes .* CPU time, and .* of its time`)
+}

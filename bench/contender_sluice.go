@@ -20,7 +20,9 @@ func init() {
 		for _, network := range []string{"tcp", "sluice"} {
 			add(network, runsOverConn, joiningProgram(fabric, network))
 		}
-		add(fabric, runsOverConn, connProgram(fabric, conn.Listen, conn.DialContext))
+		add(fabric, func(w *workload) bool { return runsOverConn(w) && w.kind != kindShort }, connProgram(fabric, conn.Listen, conn.DialContext))
+		// The server is package net's, so this row pays for looking for a peer that is not there.
+		add("tcp-to-plain", func(w *workload) bool { return w.kind == kindShort }, connProgram("tcp", net.Listen, dialerFor(fabric).DialContext))
 	}
 }
 

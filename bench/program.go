@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -85,7 +86,7 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 
 // calibrate warms both processes up, and returns how many operations fill d.
 func calibrate(c client, w *workload, d time.Duration) (int, error) {
-	began, most := time.Now(), w.setting.mostOperations()
+	began, most := time.Now(), cmp.Or(w.maxOperations, w.setting.mostOperations())
 	for n := min(16, max(1, 4<<20/w.size)); ; n *= 2 {
 		start := time.Now()
 		if err := c.run(n, nil); err != nil {

@@ -38,6 +38,8 @@ type workload struct {
 	optional bool // it runs only when -workloads selects it
 	// minOperations is the fewest that make a measurement, however long they take.
 	minOperations int
+	// maxOperations, if set, is the most in one batch.
+	maxOperations int
 	// reference is the workload listed before this one, if the two are to take
 	// turns and be compared.
 	reference *workload
