@@ -200,3 +200,14 @@ func TestShortConnections(t *testing.T) {
 	wantRows(t, out, map[string]int{"sluice-tcp": 1, "sluice-sluice": 1, "sluice-tcp-to-plain": 1, "go-tcp": 1})
 	wantLines(t, out, `sluice-tcp-to-plain takes .* CPU time, and .* of its time`)
 }
+
+func TestQuietConnection(t *testing.T) {
+	if inVM() {
+		t.Skip("it does not depend on the fabric")
+	}
+	out, err := bench(t, append(smokeArgs(), "-workloads", "quiet", "-contenders", "sluice-tcp|go-tcp")...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantLines(t, out, `sluice-tcp takes .* of go-tcp's CPU time\.`)
+}

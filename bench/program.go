@@ -41,7 +41,7 @@ const verifiedOperations = 20
 const maxTimed = 1 << 20
 
 func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute+10*t.duration, errors.New("the trial timed out"))
+	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute+20*t.duration, errors.New("the trial timed out"))
 	defer cancel()
 	defer func() {
 		if err != nil {
@@ -69,7 +69,7 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 	if err != nil {
 		return sample{}, err
 	}
-	n = max(n, t.workload.minOperations)
+	n = max(n*max(1, t.workload.stretch), t.workload.minOperations)
 	s, err := untimedPass(c, n, server, t)
 	if err != nil {
 		return sample{}, err

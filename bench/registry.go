@@ -40,6 +40,8 @@ type workload struct {
 	minOperations int
 	// maxOperations, if set, is the most in one batch.
 	maxOperations int
+	// stretch, if set, is how many times -duration a measurement lasts.
+	stretch int
 	// reference is the workload listed before this one, if the two are to take
 	// turns and be compared.
 	reference *workload

@@ -39,7 +39,11 @@ func init() {
 	add("all-hogs", "64 B round trip, beside a CPU-bound goroutine for each core in each process", latency, setting{hogs: runtime.NumCPU()}, connectPinger)
 	workloads = append(workloads, &workload{
 		name: "paced", title: "64 B round trips, 1,000 a second", kind: kindLoaded, size: 64, figure: cpuTime, unasked: true,
-		overConn: &connWorkload{echo, connectPaced},
+		overConn: &connWorkload{echo, connectPaced(time.Millisecond)},
+	}, &workload{
+		name: "quiet", title: "64 B round trips, 100 a second", kind: kindLoaded, size: 64, figure: cpuTime, unasked: true,
+		overConn: &connWorkload{echo, connectPaced(10 * time.Millisecond)}, optional: true,
+		stretch: 4, // or there would be few round trips, and timers of a second would go unseen
 	})
 }
 
@@ -94,17 +98,22 @@ func connectMany(count int) func(func() (net.Conn, error), int) (client, error) 
 	}
 }
 
-type paced struct{ client }
+type paced struct {
+	client
+	interval time.Duration
+}
 
-func connectPaced(dial func() (net.Conn, error), size int) (client, error) {
-	c, err := connectPinger(dial, size)
-	return paced{c}, err
+func connectPaced(interval time.Duration) func(func() (net.Conn, error), int) (client, error) {
+	return func(dial func() (net.Conn, error), size int) (client, error) {
+		c, err := connectPinger(dial, size)
+		return paced{c, interval}, err
+	}
 }
 
 func (p paced) run(n int, times []time.Duration) error {
 	start := time.Now()
 	for i := range n {
-		time.Sleep(time.Until(start.Add(time.Duration(i+1) * time.Millisecond)))
+		time.Sleep(time.Until(start.Add(time.Duration(i+1) * p.interval)))
 		var one []time.Duration
 		if times != nil {
 			one = times[i : i+1]
