@@ -27,7 +27,7 @@ func TestAgainstAnotherBuild(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	out, err := bench(t, "-against", old, "-rounds", "1", "-scale-rounds", "1", "-duration", "2ms", "-connections", "10",
+	out, err := bench(t, "-against", old, "-rounds", "1", "-scale-rounds", "1", "-duration", "1ms", "-connections", "10",
 		"-workloads", "^(rtt-64|scale)$", "-contenders", "sluice-shm", "-profile-client", dir)
 	if err != nil {
 		t.Fatal(err)

@@ -29,7 +29,7 @@ func bench(t *testing.T, args ...string) (string, error) {
 }
 
 func smokeArgs() []string {
-	args := []string{"-rounds", "1", "-duration", "10ms"}
+	args := []string{"-rounds", "1", "-duration", "1ms"}
 	if os.Getenv("RDMA_ADDR") != "" {
 		args = append(args, "-fabric", "rdma", "-contenders", "sluice")
 	}
@@ -93,7 +93,7 @@ func TestOtherOutputs(t *testing.T) {
 
 func TestProfiles(t *testing.T) {
 	dir := t.TempDir()
-	_, err := bench(t, "-rounds", "1", "-duration", "10ms", "-workloads", "rtt-64", "-contenders", "go-tcp",
+	_, err := bench(t, "-rounds", "1", "-duration", "1ms", "-workloads", "rtt-64", "-contenders", "go-tcp",
 		"-profile-client", dir, "-profile-server", dir)
 	if err != nil {
 		t.Fatal(err)
