@@ -128,6 +128,9 @@ func buildBaseline(ctx context.Context, rev, executable string) error {
 	if err := os.CopyFS(sources, os.DirFS(filepath.Join(root, "bench"))); err != nil {
 		return err
 	}
+	if err := dropNewerWorkloads(tree); err != nil {
+		return err
+	}
 	// With -trimpath, the build cache serves the next run, whose folder differs.
 	_, err = output(ctx, sources, "env", "GOWORK=off", "go", "build", "-mod=mod", "-trimpath", "-buildvcs=false",
 		"-ldflags=-X main.revision="+commit, "-o", executable)
@@ -135,6 +138,15 @@ func buildBaseline(ctx context.Context, rev, executable string) error {
 		return fmt.Errorf("building against %s, which must have the API that the benchmark uses: %w", commit, err)
 	}
 	return nil
+}
+
+// dropNewerWorkloads removes from a revision's tree the workload that its library is too old for.
+func dropNewerWorkloads(tree string) error {
+	api, err := os.ReadFile(filepath.Join(tree, "api.txt"))
+	if err != nil || strings.Contains(string(api), "conn.Connections(") {
+		return err
+	}
+	return os.Remove(filepath.Join(tree, "bench", "workload_join.go"))
 }
 
 // output runs a command in dir. A failure carries what the command said.

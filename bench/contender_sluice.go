@@ -10,6 +10,9 @@ import (
 	"github.com/sluice-rdma/sluice/conn"
 )
 
+// kindJoin: a connection that is on TCP turns busy, until it is on its fast path.
+const kindJoin kind = "join"
+
 // The rows sluice-tcp and sluice-sluice are named for the network that they dial, and are what
 // a program gets. The rows sluice-shm and sluice-rdma dial the network that demands the fabric.
 func init() {
@@ -18,7 +21,7 @@ func init() {
 			contenders = append(contenders, &contender{name: "sluice-" + network, fabric: fabric, subject: true, runs: runs, program: p})
 		}
 		for _, network := range []string{"tcp", "sluice"} {
-			add(network, runsOverConn, joiningProgram(fabric, network))
+			add(network, func(w *workload) bool { return runsOverConn(w) || w.kind == kindJoin }, joiningProgram(fabric, network))
 		}
 		add(fabric, func(w *workload) bool { return runsOverConn(w) && w.kind != kindShort }, connProgram(fabric, conn.Listen, conn.DialContext))
 		// The server is package net's, so this row pays for looking for a peer that is not there.

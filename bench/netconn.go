@@ -17,7 +17,7 @@ type connWorkload struct {
 	connect func(dial func() (net.Conn, error), size int) (client, error)
 }
 
-func runsOverConn(w *workload) bool { return w.overConn != nil }
+func runsOverConn(w *workload) bool { return w.overConn != nil && w.kind != kindJoin }
 
 // runsAlone is for a contender that spins, or that has only one connection.
 func runsAlone(w *workload) bool { return w.kind == kindRoundTrip || w.kind == kindWrite }

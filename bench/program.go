@@ -35,6 +35,13 @@ type client interface {
 	io.Closer
 }
 
+// A selfTimed client spends most of an operation on setting it up, so only the times that it
+// gives count. It gets no warm-up.
+type selfTimed interface {
+	client
+	operationsIn(time.Duration) int
+}
+
 const verifiedOperations = 20
 
 // maxTimed bounds the memory and the sorting that percentiles take.
@@ -65,6 +72,9 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 	if err := c.verify(); err != nil {
 		return sample{}, err
 	}
+	if c, ok := c.(selfTimed); ok {
+		return selfTimedPass(c, t.duration)
+	}
 	n, err := calibrate(c, t.workload, t.duration)
 	if err != nil {
 		return sample{}, err
@@ -80,6 +90,21 @@ func (p *program) measure(ctx context.Context, t trial) (_ sample, err error) {
 		return sample{}, err
 	}
 	slices.Sort(times)
+	s.p50, s.p99 = percentile(times, 50).Seconds(), percentile(times, 99).Seconds()
+	return s, nil
+}
+
+func selfTimedPass(c selfTimed, d time.Duration) (sample, error) {
+	times := make([]time.Duration, c.operationsIn(d))
+	if err := c.run(len(times), times); err != nil {
+		return sample{}, err
+	}
+	var sum time.Duration
+	for _, took := range times {
+		sum += took
+	}
+	slices.Sort(times)
+	s := meanOnly(sum.Seconds() / float64(len(times)))
 	s.p50, s.p99 = percentile(times, 50).Seconds(), percentile(times, 99).Seconds()
 	return s, nil
 }
