@@ -4,9 +4,10 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
-	"slices"
 	"strings"
 	"time"
+
+	"github.com/sluice-rdma/sluice/internal/limits"
 )
 
 // throttleMemory is how long after it was last throttled a group counts as Throttled.
@@ -24,7 +25,7 @@ type cgroup struct {
 // read returns the tightest quota from the group up to the root, in CPUs, or zero.
 func (g *cgroup) read(now time.Duration) (quota float64, throttled bool) {
 	var tightest string
-	for _, dir := range g.dirs() {
+	for _, dir := range limits.Groups(g.files, "cpu") {
 		if q := g.quotaOf(dir); q > 0 && (quota == 0 || q < quota) {
 			quota, tightest = q, dir
 		}
@@ -40,22 +41,6 @@ func (g *cgroup) read(now time.Duration) (quota float64, throttled bool) {
 	}
 	g.dir, g.throttles = tightest, throttles
 	return quota, now < g.throttledUntil
-}
-
-// dirs lists the group's folder and those above it. A container may see only the root.
-func (g *cgroup) dirs() (dirs []string) {
-	for line := range strings.Lines(g.text("proc/self", "cgroup")) {
-		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
-		if len(fields) < 3 || !path.IsAbs(fields[2]) || fields[1] != "" && !slices.Contains(strings.Split(fields[1], ","), "cpu") {
-			continue
-		}
-		root := path.Join("sys/fs/cgroup", fields[1])
-		for dir := path.Clean(fields[2]); dir != "/"; dir = path.Dir(dir) {
-			dirs = append(dirs, path.Join(root, dir))
-		}
-		dirs = append(dirs, root)
-	}
-	return dirs
 }
 
 // quotaOf is zero or negative for no limit, which is written as "max" or as -1.
