@@ -7,6 +7,7 @@ package poller
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"time"
 )
@@ -32,6 +33,19 @@ func ParseMode(s string) (Mode, error) {
 		return Never, nil
 	}
 	return Auto, fmt.Errorf("%q is not auto, always or never", s)
+}
+
+// ModeOf reads the Poll field of a Config, or if that is empty, the environment.
+func ModeOf(field string) (Mode, error) {
+	name := "Poll"
+	if field == "" {
+		name, field = "SLUICE_POLL", os.Getenv("SLUICE_POLL")
+	}
+	mode, err := ParseMode(field)
+	if err != nil {
+		return mode, fmt.Errorf("invalid %s: %w", name, err)
+	}
+	return mode, nil
 }
 
 // A Way is how one wait goes.
@@ -81,6 +95,10 @@ const (
 	dutyPeriod = 20 * time.Millisecond
 
 	maxSkips = 256
+
+	// After quietGap with no wait in the whole process, the peer has parked too. Spinning through
+	// its wake-up would cost more CPU time than the two ends spend on the message.
+	quietGap = 500 * time.Microsecond
 )
 
 // A Host is what the process may use.
@@ -132,40 +150,19 @@ type Moment struct {
 	Runnable bool
 }
 
-// A Pace says how soon a connection is likely to wait again.
-type Pace uint8
-
-const (
-	// Idle: not soon. It arms its CQ whenever a call returns.
-	Idle Pace = iota
-	// Busy: soon, and by parking. Between calls it leaves its events alone.
-	Busy
-	// Polling: soon, and by polling, which served its last wait.
-	Polling
-)
-
-// A History is what one connection has learnt. Each spin that does not pay halves
+// A History is what one waiter has learnt. Each spin that does not pay halves
 // how often it tries.
 type History struct {
-	Pace           Pace
 	skips, penalty int
 	savings        time.Duration
-	// rescheduled is when a waiter last entered Go's scheduler.
+	// rescheduled is when the waiter last entered Go's scheduler.
 	rescheduled time.Duration
+	// untimed counts the waits since one last read the clock.
+	untimed int
 }
 
 // Choose plans one wait.
 func (h *History) Choose(host *Host, load Load, m Moment) Plan {
-	plan := h.choose(host, load, m)
-	if plan.Way != Park {
-		h.Pace = Polling
-	} else if h.Pace == Polling {
-		h.Pace = Idle
-	}
-	return plan
-}
-
-func (h *History) choose(host *Host, load Load, m Moment) Plan {
 	switch {
 	case load.Mode == Never:
 		return Plan{Way: Park}
@@ -212,13 +209,10 @@ func (h *History) Paid() {
 
 // Wasted notes polling that was given up.
 func (h *History) Wasted() {
-	h.Pace, h.skips, h.penalty = Idle, h.penalty, min(2*h.penalty+1, maxSkips)
+	h.skips, h.penalty = h.penalty, min(2*h.penalty+1, maxSkips)
 }
 
 const (
-	// While the process wakes at least once in busyGap, a tick costs it less than arming
-	// after every call.
-	busyGap = 200 * time.Microsecond
 	// A burst is burstSize events in a row for different connections, each within burstGap
 	// of the last. One shared poller then pays, whatever each has learnt alone.
 	burstSize = 8
@@ -228,27 +222,20 @@ const (
 // events follows the wake-ups of the whole process.
 type events struct {
 	last  time.Duration
-	id    uint32
+	woken uint32
 	burst int
 }
 
-// note takes in an event that woke the connection with this id and history.
+// note takes in an event that woke the waiter with this id and history.
 func (e *events) note(now time.Duration, id uint32, h *History) {
 	gap := now - e.last
 	e.burst++
-	if gap > burstGap || id == e.id {
+	if gap > burstGap || id == e.woken {
 		e.burst = 0
 	}
-	e.last, e.id = now, id
+	e.last, e.woken = now, id
 	if e.burst >= burstSize {
 		h.skips, h.penalty = 0, 0
-	}
-	switch {
-	case h.Pace == Polling:
-	case gap <= busyGap:
-		h.Pace = Busy
-	default:
-		h.Pace = Idle
 	}
 }
 

@@ -24,6 +24,9 @@ const refreshEvery = time.Second
 
 // A Poller is safe for concurrent use.
 type Poller struct {
+	// active is about when a wait last spun or ended. It comes first for alignment.
+	active atomic.Duration
+
 	host atomic.Pointer[Host]
 	// spinners counts the goroutines that poll, the shared one included.
 	spinners atomic.Int32
@@ -59,14 +62,8 @@ func New(readHost func() Host) *Poller {
 // Host returns what the poller last learnt of the host.
 func (p *Poller) Host() *Host { return p.host.Load() }
 
-// Refresh looks at the host again, in the background, if that is due. Only
-// connections that work call it, so an idle process needs no timer.
-func (p *Poller) Refresh(now time.Duration) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.refresh(now)
-}
-
+// refresh looks at the host again, in the background, if that is due. Only waiters call it,
+// so an idle process needs no timer. The caller holds mu.
 func (p *Poller) refresh(now time.Duration) {
 	read := p.readHost
 	if read == nil || now-p.refreshed < refreshEvery {
@@ -82,26 +79,35 @@ func (p *Poller) refresh(now time.Duration) {
 	}()
 }
 
-// NoteEvent tells the policy that an event has woken the connection with this id and history.
-func (p *Poller) NoteEvent(id uint32, h *History) {
+// noteEvent tells the policy that an event has woken w.
+func (p *Poller) noteEvent(w *Waiter) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := Now()
-	p.events.note(now, id, h)
+	p.active.Store(now)
+	p.events.note(now, w.id, &w.history)
 	p.refresh(now)
 }
 
-// Plan chooses how a connection waits. A plan to Spin takes a spinner's place, which
-// the caller gives back with the Spinner's End.
-func (p *Poller) Plan(h *History, load Load) Spinner {
+// noteActive reports whether the process had been quiet. It seldom writes, because every
+// processor reads the same word.
+func (p *Poller) noteActive(now time.Duration) (wasQuiet bool) {
+	gap := now - p.active.Load()
+	if gap > quietGap/2 && p.mu.TryLock() {
+		p.active.Store(now)
+		p.refresh(now)
+		p.mu.Unlock()
+	}
+	return gap > quietGap
+}
+
+// plan chooses how a waiter waits.
+func (p *Poller) plan(h *History, load Load) Plan {
 	host, m := p.host.Load(), Moment{Spinners: int(p.spinners.Load())}
 	if host.needsTime() {
 		m.Now = Now()
 		m.Runnable = host.CPUs == 1 && p.yielder.runnable(m.Now)
 	}
-	plan := h.Choose(host, load, m)
-	if plan.Way == Spin {
-		p.spinners.Inc()
-	}
-	return Spinner{Plan: plan, poller: p, history: h}
+	h.untimed++
+	return h.Choose(host, load, m)
 }

@@ -15,13 +15,12 @@ const (
 	rescheduleAfter = 8 * time.Millisecond
 )
 
-// A Spinner paces one spin. The caller polls, and asks Next what to do before it
-// polls again. It holds the lock of the History for every method but Yield.
+// A Spinner paces one spin. The caller polls, and asks Next what to do before it polls again.
 type Spinner struct {
 	Plan
 	poller  *Poller
 	history *History
-	// polls counts those since the last progress. since is the first time read after that.
+	// since is the first time that was read.
 	polls      int
 	since, now time.Duration
 	reschedule bool
@@ -33,14 +32,13 @@ type Step uint8
 const (
 	// Poll again at once.
 	Poll Step = iota
-	// Yield first, with no lock held.
+	// Yield first.
 	Yield
 	// Stop spinning, and park.
 	Stop
+	// HandOver to the shared poller.
+	HandOver
 )
-
-// Progressed notes a poll that found work.
-func (s *Spinner) Progressed() { s.polls, s.since = 0, 0 }
 
 // Next is called before each poll.
 func (s *Spinner) Next() Step {
@@ -54,6 +52,11 @@ func (s *Spinner) Next() Step {
 func (s *Spinner) at(now time.Duration) Step {
 	if s.since == 0 {
 		s.since = now
+		alone := s.history.untimed <= 1
+		s.history.untimed = 0
+		if s.poller.noteActive(now) && alone && s.Patience > 0 {
+			return Stop
+		}
 	}
 	host, idle := s.poller.Host(), now-s.since
 	overdue := s.Patience > 0 && idle > s.Patience
@@ -74,7 +77,7 @@ func (s *Spinner) at(now time.Duration) Step {
 	case idle <= yieldAfter:
 		return Poll
 	case s.Patience > 0 && int(s.poller.spinners.Load()) > host.Spinners(now):
-		return Stop // the shared poller has started, and takes over
+		return HandOver
 	}
 	return Yield
 }
@@ -88,13 +91,5 @@ func (s *Spinner) Yield() {
 		yieldThread() // to the kernel's workers, however long they take
 	default:
 		s.poller.yielder.yield(s.now)
-	}
-}
-
-// End gives back the spinner's place. woken says that the spin ended the wait.
-func (s *Spinner) End(woken bool) {
-	s.poller.spinners.Dec()
-	if woken {
-		s.history.Paid()
 	}
 }
