@@ -44,11 +44,11 @@ func (f *File) Claim() error {
 	if err := f.file.SetWriteDeadline(time.Time{}); err != nil {
 		return err
 	}
-	return f.watch.modify(onHangup)
+	return f.watch.SetInput(false)
 }
 
 // Release undoes Claim. Input that is still unread calls the Func.
-func (f *File) Release() error { return f.watch.modify(onHangup | unix.EPOLLIN) }
+func (f *File) Release() error { return f.watch.SetInput(true) }
 
 // Wait blocks until ready returns true, and reports false after Interrupt or Close.
 // It must follow a Claim.

@@ -55,10 +55,14 @@ func Start(fd int, f Func) (Watch, error) {
 	return Watch{fd, epollFD, lastID}, nil
 }
 
-// modify changes the events that call the Func. It does nothing to a stopped Watch.
-func (w *Watch) modify(events uint32) error {
+// SetInput says whether input calls the Func, or only a hangup. It does nothing to a stopped Watch.
+func (w *Watch) SetInput(on bool) error {
 	if w.id == 0 {
 		return nil
+	}
+	events := uint32(onHangup)
+	if on {
+		events |= unix.EPOLLIN
 	}
 	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(w.epollFD, unix.EPOLL_CTL_MOD, w.fd, &unix.EpollEvent{Events: events, Fd: w.id}))
 }

@@ -1,0 +1,92 @@
+package ring
+
+import (
+	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+type reader struct {
+	ring    *[ringSize]byte
+	control *control
+	// position is that of the record in hand, or else of the next one.
+	position uint32
+	// rest is the unread part of the record in hand, and next the position after it.
+	rest []byte
+	next uint32
+}
+
+// Read implements path.Path.
+func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
+	in := &r.in
+	// The peer's end is looked at first, because its last record comes before that.
+	ended, start := r.silent.Load(), in.position
+	for n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))) {
+		copied := copy(p[n:], in.rest)
+		n += copied
+		if in.rest = in.rest[copied:]; len(in.rest) == 0 {
+			in.position = in.next
+		}
+	}
+	if in.position != start {
+		in.control.released.Store(in.position)
+		if in.control.writer.Load() != 0 {
+			r.ringFor(&in.control.writer)
+		}
+	}
+	if n == 0 && r.broken != nil {
+		return 0, r.broken
+	}
+	if n == 0 && ended && r.Unread() == 0 {
+		return 0, path.ErrDone
+	}
+	return n, nil
+}
+
+// peek returns the header of the next record with its position, or zero.
+func (in *reader) peek() (header uint64, position uint32) {
+	header = headerAt(in.ring, in.position).Load()
+	if header == wrap {
+		return headerAt(in.ring, 0).Load(), 0
+	}
+	return header, in.position
+}
+
+// takeRecord leaves a record for a later offset: the bytes before that come on TCP.
+func (r *Ring) takeRecord(offset uint64) bool {
+	in := &r.in
+	header, position := in.peek()
+	size := uint32(header)
+	in.position = position
+	if header == 0 || uint32(header>>32) != uint32(offset) {
+		return false
+	}
+	if size == 0 || size > maxRecord || position+2*headerSize+padded(size) > ringSize {
+		r.broken = wire.Violation("it wrote a record that does not fit the ring")
+		return false
+	}
+	race.Received()
+	in.next = position + headerSize + padded(size)
+	in.rest = in.ring[position+headerSize:][:size]
+	return true
+}
+
+// Unread implements path.Path. It counts the first record alone.
+func (r *Ring) Unread() int {
+	if n := len(r.in.rest); n > 0 {
+		return n
+	}
+	header, _ := r.in.peek()
+	return int(min(uint32(header), maxRecord))
+}
+
+func (r *Ring) hasInput(offset uint64) bool {
+	if len(r.in.rest) > 0 {
+		return true
+	}
+	header, _ := r.in.peek()
+	if header == 0 {
+		return r.silent.Load()
+	}
+	return uint32(header>>32) == uint32(offset) || uint32(header) == 0
+}

@@ -1,0 +1,138 @@
+package ring
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+// A ring holds records: a header, and bytes padded to its size. The header is the record's size,
+// and above that the low half of its offset in the stream. It is stored last, and the next one is
+// zero by then. So a reader needs no cursor of the writer's, and a small message is one cache line.
+const (
+	headerSize = 8
+	// wrap, in place of a size, says that the next record is at the start of the ring.
+	wrap = 1<<32 - 1
+	// maxRecord cuts a large write up, so that the reader's copy overlaps the writer's.
+	maxRecord = 16 << 10
+	// minRecord keeps a write from being cut into crumbs by a ring that is nearly full.
+	minRecord = 1 << 10
+
+	// minLimit is as much of a ring as a connection may always use.
+	minLimit = 16 << 10
+	// ampleLimit is what a ring grows to without ever filling, while memory is ample. It is faster
+	// not to come back soon to lines that the peer's cache still has.
+	ampleLimit = 256 << 10
+)
+
+// A writer uses the ring up to limit, and then wraps. So a ring touches only as many pages as
+// its traffic needs.
+type writer struct {
+	ring    *[ringSize]byte
+	control *control
+	// position is that of the next header. The ring is known to be free from there to end.
+	position, end uint32
+	limit         uint32
+	// filled says that the ring has been full since it last grew.
+	filled bool
+	// used says that a record has been written since the last trim.
+	used bool
+}
+
+func padded(n uint32) uint32 { return (n + headerSize - 1) &^ (headerSize - 1) }
+
+// Write implements path.Path.
+func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
+	w := &r.out
+	want := len(bufs[0])
+	for i := 1; i < len(bufs) && want < maxRecord; i++ {
+		want += len(bufs[i])
+	}
+	size := uint32(min(want, maxRecord))
+	if w.position+size+3*headerSize > w.end {
+		if size = r.makeRoom(size); size == 0 {
+			return 0, true
+		}
+	}
+	start := w.position + headerSize
+	next := start + padded(size)
+	for room, i := w.ring[start:start+size], 0; len(room) > 0; i++ {
+		room = room[copy(room, bufs[i]):]
+	}
+	clearHeader(w.ring, next)
+	race.Sending()
+	headerAt(w.ring, w.position).Store(offset<<32 | uint64(size))
+	w.position, w.used = next, true
+	if w.control.reader.Load() != 0 {
+		r.ringFor(&w.control.reader)
+	}
+	return int(size), true
+}
+
+// makeRoom returns how many of size bytes a record can have now.
+func (r *Ring) makeRoom(size uint32) uint32 {
+	w := &r.out
+	released := w.control.released.Load()
+	if released >= ringSize || released%headerSize != 0 {
+		r.Fail(wire.Violation("it released a position that is not in the ring"))
+		return 0
+	}
+	least := min(size, minRecord) + 3*headerSize
+	if released <= w.position && w.position+least > w.limit {
+		// The reader has not left the start, or did not on the last lap.
+		if released < least || w.filled || w.limit < ampleLimit && resident.Load() < budget()/32 {
+			r.grow()
+		}
+		if w.position+least > w.limit && released >= least {
+			clearHeader(w.ring, 0)
+			headerAt(w.ring, w.position).Store(wrap)
+			w.position = 0
+		}
+	}
+	w.end = w.limit
+	if released > w.position {
+		w.end = min(released, w.limit)
+	}
+	if w.position+least > w.end {
+		w.filled = true
+		return 0
+	}
+	return min(size, w.end-w.position-3*headerSize)
+}
+
+func (r *Ring) grow() {
+	w := &r.out
+	if w.limit < ringSize && resident.Load() < budget() {
+		resident.Add(int64(w.limit))
+		w.limit, w.filled = 2*w.limit, false
+	}
+}
+
+func (w *writer) empty() bool { return w.control.released.Load() == w.position }
+
+// Trim implements path.Path. It gives back the pages of a ring that has been empty and unused
+// since the last call, but for the one that the reader watches.
+func (r *Ring) Trim() (again bool) {
+	w := &r.out
+	idle := !w.used && w.empty()
+	w.used = false
+	if !idle || w.limit == minLimit {
+		return !idle
+	}
+	page := uint32(os.Getpagesize())
+	watched := w.position &^ (page - 1)
+	_ = unix.Madvise(w.ring[:watched], unix.MADV_REMOVE) // or else they stay until the connection ends
+	_ = unix.Madvise(w.ring[watched+page:], unix.MADV_REMOVE)
+	resident.Sub(int64(w.limit - minLimit))
+	w.limit, w.end, w.filled = minLimit, 0, false
+	return false
+}
+
+// End implements path.Path. The end of the TCP connection says all.
+func (*Ring) End(uint64) bool { return true }
+
+// Leave implements path.Path. What is in the ring is at the peer.
+func (*Ring) Leave(b []byte) []byte { return b }
