@@ -86,3 +86,17 @@ func WithZones() (addrs []netip.Addr, err error) {
 	}
 	return addrs, nil
 }
+
+// Holder returns the index of the interface that has addr, or zero.
+func Holder(addr netip.Addr) int {
+	if addr.IsLoopback() {
+		return 1 // in every network namespace of Linux
+	}
+	if ifi := Zone(addr); ifi != nil {
+		return ifi.Index
+	}
+	if all := Interfaces(addr); len(all) > 0 {
+		return all[0].Index
+	}
+	return 0
+}

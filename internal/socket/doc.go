@@ -1,5 +1,6 @@
-// Package socket does to a TCP socket what package net cannot: I/O that never blocks, a
-// watch that needs no goroutine, and a close that the peer's writes cannot spoil.
+// Package socket does to a TCP socket what package net cannot: I/O that never waits, a mark
+// in the stream that no payload can imitate, and questions to the kernel about its other end.
 //
-// Only Linux has fast paths, and so only Linux needs it.
+// Only Linux has fast paths. Elsewhere the package has just enough for a listener to serve
+// dialers that greet.
 package socket

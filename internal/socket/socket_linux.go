@@ -2,135 +2,254 @@ package socket
 
 import (
 	"io"
-	"math"
 	"net"
 	"os"
+	"sync"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
+	"github.com/sluice-rdma/sluice/internal/limits"
+	"github.com/sluice-rdma/sluice/internal/race"
 )
 
-// unsentLimit keeps most of the socket's buffer free, for Widen, when the peer stops reading.
-// The kernel still has all in flight that the network can hold.
-const unsentLimit = 128 << 10
+// maxVectors is how many slices one writev takes, which is Linux's limit.
+const maxVectors = 1024
 
-// usualBufferLimit is the largest send buffer that a program can ask for, with the default net.core.wmem_max.
-const usualBufferLimit = 416 << 10
+// system passes arguments and results through fields, so that a call allocates no closure.
+type system struct {
+	raw syscall.RawConn
+	fd  int
 
-// A Socket owns a TCP connection. The caller serialises its methods, except AwaitRoom, and
-// calls none after Close.
-type Socket struct {
-	conn  *net.TCPConn
-	raw   syscall.RawConn
-	fd    int
-	watch fdwatch.Watch
-	// room is how much Write may add to the send buffer before it measures that again.
-	room int
+	in struct {
+		p   []byte
+		n   int
+		err error
+		// try and once make one system call, for the two methods of a RawConn.
+		try  func(uintptr) bool
+		once func(uintptr)
+	}
+	out struct {
+		vectors []unix.Iovec
+		n       int
+		err     error
+		try     func(uintptr) bool
+		once    func(uintptr)
+	}
+
+	// marking guards expecting, and is held during each read. So no read that began before
+	// ExpectMark can take the mark for data.
+	marking   sync.Mutex
+	expecting bool
 }
 
-// Watch takes conn, even if it fails, and calls onInput as package fdwatch does.
-func Watch(conn *net.TCPConn, onInput func()) (*Socket, error) {
-	s := &Socket{conn: conn}
-	var err error
-	s.raw, err = conn.SyscallConn()
-	if err == nil {
-		err = s.raw.Control(func(fd uintptr) { s.fd = int(fd) }) // which lasts until Close
+// Init makes s the socket of tcp.
+func (s *Socket) Init(tcp *net.TCPConn) {
+	s.TCP = tcp
+	s.raw, _ = tcp.SyscallConn() // which fails only for a nil connection
+	_ = s.raw.Control(func(fd uintptr) { s.fd = int(fd) })
+	s.in.try, s.in.once = s.tryRead, func(fd uintptr) { s.tryRead(fd) }
+	s.out.try, s.out.once = s.tryWrite, func(fd uintptr) { s.tryWrite(fd) }
+}
+
+// FD returns the descriptor's number, which shows how full the process's table is.
+func (s *Socket) FD() int { return s.fd }
+
+// receive reads into p, or if that is nil, into the buffer.
+func (s *Socket) receive(p []byte, wait bool) (n int, err error) {
+	in := &s.in
+	in.p = p
+	if wait {
+		err = s.raw.Read(in.try)
+	} else {
+		err = s.raw.Control(in.once)
 	}
-	if err == nil {
-		_ = unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
-		s.watch, err = fdwatch.Start(s.fd, func(bool) { onInput() })
-	}
+	in.p = nil
 	if err != nil {
-		_ = conn.Close()
-		return nil, err
+		return 0, Cause(err)
 	}
-	return s, nil
+	return in.n, in.err
 }
 
-// Read returns zero if nothing has arrived.
-func (s *Socket) Read(b []byte) (int, error) {
-	n, err := unix.Read(s.fd, b)
-	if n == 0 && err == nil {
+func (s *Socket) tryRead(uintptr) bool {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	in := &s.in
+	if in.p == nil {
+		in.n, in.err = s.fillWith(s.read)
+	} else {
+		in.n, in.err = s.read(in.p)
+	}
+	return in.n > 0 || in.err != nil
+}
+
+// read returns nothing if nothing has arrived. The kernel ends a read before a mark, but one
+// that starts there goes on past it. So it first waits for a byte, and then asks what that is.
+func (s *Socket) read(p []byte) (int, error) {
+	if s.expecting {
+		if n, err := result(syscall.Recvfrom(s.fd, p[:1], unix.MSG_PEEK)); n == 0 {
+			return 0, err
+		}
+		if atMark, _ := unix.IoctlGetUint32(s.fd, unix.SIOCATMARK); atMark != 0 {
+			s.expecting = false
+			_, _ = syscall.Read(s.fd, p[:1])
+			return 0, ErrMark
+		}
+	}
+	n, err := syscall.Read(s.fd, p)
+	race.Received()
+	return result(n, nil, err)
+}
+
+func result(n int, _ syscall.Sockaddr, err error) (int, error) {
+	switch {
+	case err == unix.EAGAIN:
+		return 0, nil
+	case err != nil:
+		return 0, os.NewSyscallError("read", err)
+	case n == 0:
 		return 0, io.EOF
 	}
-	return result("read", n, err)
+	return n, nil
 }
 
-// Write returns how much the kernel took.
-func (s *Socket) Write(b []byte) (int, error) {
-	if s.room < len(b) {
-		s.room = s.measureRoom()
+// Write gives the kernel what it will take of bufs, which hold at least one byte. Unless it may
+// wait, that can be nothing.
+func (s *Socket) Write(bufs [][]byte, wait bool) (n int, err error) {
+	out := &s.out
+	for _, b := range bufs {
+		if len(b) > 0 && len(out.vectors) < maxVectors {
+			v := unix.Iovec{Base: &b[0]}
+			v.SetLen(len(b))
+			out.vectors = append(out.vectors, v)
+		}
 	}
-	if s.room == 0 {
-		return 0, nil
+	race.Sending()
+	if wait {
+		err = s.raw.Write(out.try)
+	} else {
+		err = s.raw.Control(out.once)
 	}
-	n, err := unix.SendmsgN(s.fd, b[:min(len(b), s.room)], nil, nil, unix.MSG_NOSIGNAL)
-	s.room -= max(n, 0)
-	return result("write", n, err)
-}
-
-// measureRoom keeps back a quarter of the buffer that Widen can get, since bytes in flight
-// could otherwise fill it. That holds the rest of a frame and the small writes behind it. It
-// is less than the third that must be free for the kernel to report room, so AwaitRoom blocks
-// whenever Write has none.
-func (s *Socket) measureRoom() int {
-	size, _ := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-	queued, _ := unix.IoctlGetUint32(s.fd, unix.SIOCOUTQ)
-	return max(0, max(size, usualBufferLimit)/4*3-int(queued))
-}
-
-func result(call string, n int, err error) (int, error) {
-	if err == unix.EAGAIN {
-		return 0, nil
+	clear(out.vectors)
+	out.vectors = out.vectors[:0]
+	if err != nil {
+		return 0, Cause(err)
 	}
-	return max(n, 0), os.NewSyscallError(call, err)
+	return out.n, out.err
 }
 
-// AwaitRoom blocks until the kernel reports room, or the socket has failed or been closed.
-// A Write may succeed sooner.
-func (s *Socket) AwaitRoom() {
-	_ = s.raw.Write(func(fd uintptr) bool { return ready(fd, unix.POLLOUT) })
-}
-
-func ready(fd uintptr, event int16) bool {
-	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: event}}, 0)
-	return n != 0
-}
-
-// Widen lets the kernel take the last bytes of a stream, although the peer reads nothing.
-func (s *Socket) Widen() {
-	s.room = math.MaxInt
-	_ = unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32)
-	// The kernel lowers a request to its limit, which may be less than it has given by itself.
-	if size, _ := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size < usualBufferLimit {
-		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF, 4<<20)
+func (s *Socket) tryWrite(fd uintptr) bool {
+	out := &s.out
+	message := unix.Msghdr{Iov: &out.vectors[0]}
+	message.SetIovlen(len(out.vectors))
+	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
+	out.n, out.err = 0, nil
+	if errno == 0 {
+		out.n = int(n)
+	} else if errno != unix.EAGAIN {
+		out.err = os.NewSyscallError("write", errno)
 	}
+	return errno != unix.EAGAIN
 }
 
-// Deafen drops all input from now on. A closed socket answers any byte with a reset, and
-// forgets what it has not sent. So a filter cuts each segment down to its header, which
-// still carries acknowledgements. The filter lasts after the process has gone.
-func (s *Socket) Deafen() error {
-	keepHeader := unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: 1}
-	if err := unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &keepHeader}); err != nil {
-		return os.NewSyscallError("setsockopt", err)
+// control runs f unless the socket has been closed.
+func (s *Socket) control(f func(fd int) error) (err error) {
+	if closed := s.raw.Control(func(fd uintptr) { err = f(int(fd)) }); closed != nil {
+		return Cause(closed)
 	}
-	// Input that is unread at the close would cause the reset too.
-	var discard [16 << 10]byte
+	return err
+}
+
+// ExpectMark has a read return ErrMark where the peer calls Mark. It may overlap a read.
+func (s *Socket) ExpectMark() error {
+	s.marking.Lock()
+	defer s.marking.Unlock()
+	s.expecting = true
+	return s.control(func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_OOBINLINE, 1) })
+}
+
+// Mark sends one byte of urgent data, which only the socket's owner can do. The socket must be
+// Drained: Linux can misplace the mark when it sends several segments before it again.
+func (s *Socket) Mark() error {
+	return s.control(func(fd int) error { return unix.Send(fd, []byte{0}, unix.MSG_OOB|unix.MSG_NOSIGNAL) })
+}
+
+// MarkArrived reports whether a mark has come and not been read, however many bytes are before it.
+func (s *Socket) MarkArrived() bool { return s.has(unix.POLLPRI)&unix.POLLPRI != 0 }
+
+// HungUp reports whether the peer has ended its output, or the connection has failed.
+func (s *Socket) HungUp() bool { return s.has(unix.POLLRDHUP) != 0 }
+
+// Idle reports whether the kernel has neither input nor its end.
+func (s *Socket) Idle() bool { return s.has(unix.POLLIN) == 0 }
+
+func (s *Socket) has(event int16) (events int16) {
+	if s.raw.Control(func(fd uintptr) { events = poll(fd, event) }) != nil {
+		return unix.POLLHUP
+	}
+	return events
+}
+
+func poll(fd uintptr, event int16) int16 {
+	fds := [1]unix.PollFd{{Fd: int32(fd), Events: event}}
 	for {
-		if n, err := s.Read(discard[:]); n == 0 || err != nil {
-			return nil
+		if _, err := unix.Poll(fds[:], 0); err != unix.EINTR {
+			return fds[0].Revents
 		}
 	}
 }
 
-// Close ends the connection: in order, or with a reset, which leaves no TIME_WAIT.
-func (s *Socket) Close(inOrder bool) {
-	s.watch.Stop()
-	if !inOrder {
-		_ = s.conn.SetLinger(0)
+// Drained reports whether all that was written has been sent, and all but one segment, whose
+// acknowledgement a peer may delay, has arrived. So it is for a connection that has failed.
+func (s *Socket) Drained() (drained bool) {
+	err := s.control(func(fd int) error {
+		queued, _ := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
+		if drained = queued == 0; !drained {
+			unsent, _ := unix.IoctlGetUint32(fd, unix.SIOCOUTQNSD)
+			segment, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG)
+			drained = unsent == 0 && int(queued) <= segment || poll(uintptr(fd), 0) != 0
+		}
+		return nil
+	})
+	return drained || err != nil
+}
+
+// Widen lets the kernel take more, although the peer reads nothing. It ends the kernel's own
+// tuning of the buffer, so it is for the last bytes of a stream.
+func (s *Socket) Widen(more int) {
+	_ = s.control(func(fd int) error {
+		// The kernel doubles a request for its own needs, after lowering it to net.core.wmem_max.
+		size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+		if size < 2*maxSendBuffer() {
+			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, size+more)
+		}
+		return nil
+	})
+}
+
+func maxSendBuffer() int { return int(limits.Number("/proc/sys/net/core/wmem_max", 208<<10)) }
+
+// A Watch calls a function when a socket has news, with no goroutine of its own. The zero
+// value watches nothing. It must be set to nothing before the socket is closed.
+type Watch struct {
+	watch fdwatch.Watch
+	on    bool
+}
+
+// Set has f told of each burst of input, of the end of the input, or of neither.
+func (w *Watch) Set(s *Socket, input, end bool, f func(hangup bool)) (err error) {
+	if !input && !end {
+		w.watch.Stop()
+		w.on = false
+		return nil
 	}
-	_ = s.conn.Close()
+	if !w.on {
+		if w.watch, err = fdwatch.Start(s.fd, f); err != nil {
+			return err
+		}
+		w.on = true
+	}
+	return w.watch.SetInput(input)
 }

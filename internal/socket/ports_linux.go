@@ -2,36 +2,30 @@ package socket
 
 import (
 	"cmp"
-	"encoding/binary"
-	"math"
 	"net"
-	"net/netip"
 	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
-)
 
-// Peek copies what has arrived on conn and leaves it there. It waits for at least one byte,
-// within conn's read deadline.
-func Peek(conn *net.TCPConn, b []byte) (n int, err error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	peek := func(fd uintptr) bool {
-		n, _, err = unix.Recvfrom(int(fd), b, unix.MSG_PEEK)
-		return err != unix.EAGAIN
-	}
-	if waitErr := raw.Read(peek); waitErr != nil {
-		_ = raw.Control(func(fd uintptr) { peek(fd) }) // a deadline that has passed keeps Read from looking
-	}
-	return max(n, 0), err
-}
+	"github.com/sluice-rdma/sluice/internal/fdwatch"
+)
 
 // Pending reports whether a connection waits in l's backlog.
 func Pending(l *net.TCPListener) bool {
-	return holds(l, func(fd uintptr) bool { return ready(fd, unix.POLLIN) })
+	return holds(l, func(fd uintptr) bool { return poll(fd, unix.POLLIN) != 0 })
+}
+
+// WatchListener calls f, which must not block, when a connection arrives in l's backlog or is
+// there already. stop must come before l is closed.
+func WatchListener(l *net.TCPListener, f func()) (stop func(), err error) {
+	var watch fdwatch.Watch
+	err = net.ErrClosed
+	holds(l, func(fd uintptr) bool {
+		watch, err = fdwatch.Start(int(fd), func(bool) { f() })
+		return true
+	})
+	return func() { watch.Stop() }, err
 }
 
 // SharesPort reports whether l has SO_REUSEPORT set.
@@ -86,35 +80,3 @@ func UseReserved(raw syscall.RawConn) error {
 }
 
 func allowReuse(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }
-
-// ListenerUID returns the user who made the socket that listens for addr on this host, if
-// the kernel says.
-func ListenerUID(addr netip.AddrPort) (uid int, known bool) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
-	if err != nil {
-		return 0, false
-	}
-	defer unix.Close(fd)
-	// The layouts are inet_diag_req_v2 and inet_diag_msg, of sock_diag(7).
-	const requestSize, portAt, addrAt, cookieAt, uidAt = 56, 8, 12, 48, 64
-	message := make([]byte, unix.NLMSG_HDRLEN+requestSize)
-	binary.NativeEndian.PutUint32(message, uint32(len(message)))
-	binary.NativeEndian.PutUint16(message[4:], unix.SOCK_DIAG_BY_FAMILY)
-	binary.NativeEndian.PutUint16(message[6:], unix.NLM_F_REQUEST)
-	request := message[unix.NLMSG_HDRLEN:]
-	request[0], request[1] = unix.AF_INET6, unix.IPPROTO_TCP
-	if addr.Addr().Is4() {
-		request[0] = unix.AF_INET
-	}
-	binary.BigEndian.PutUint16(request[portAt:], addr.Port())
-	copy(request[addrAt:], addr.Addr().AsSlice())
-	binary.NativeEndian.PutUint64(request[cookieAt:], math.MaxUint64)
-
-	_, _ = unix.Write(fd, message) // the answer is there when it returns, or else none
-	var answer [512]byte
-	n, _ := unix.Read(fd, answer[:])
-	if n < unix.NLMSG_HDRLEN+uidAt+4 || binary.NativeEndian.Uint16(answer[4:]) != unix.SOCK_DIAG_BY_FAMILY {
-		return 0, false
-	}
-	return int(binary.NativeEndian.Uint32(answer[unix.NLMSG_HDRLEN+uidAt:])), true
-}
