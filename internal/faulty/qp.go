@@ -70,7 +70,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		case wr.Op == verbs.OpRead && q.endpoint.readsFail.Load():
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.RetryExceeded})
-		case wr.Op == verbs.OpRead && q.limits.IWARP && wr.Region.Access&verbs.RemoteWrite == 0:
+		case wr.Op == verbs.OpRead && q.limits.IWARP && len(wr.Buf) > 0 && wr.Region.Access&verbs.RemoteWrite == 0:
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.LocalAccessError})
 		case wr.Op == verbs.OpRead && q.jitter != nil:
@@ -100,7 +100,7 @@ func (q *qp) admit(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	for _, wr := range sends {
 		if size := len(wr.Buf); wr.Op == verbs.OpSendInline && size > q.caps.InlineSize {
 			return fmt.Errorf("%d bytes inline, where %d were granted: %w", size, q.caps.InlineSize, syscall.EINVAL)
-		} else if size == 0 && wr.Op != verbs.OpInvalidate {
+		} else if size == 0 && wr.Op != verbs.OpInvalidate && wr.Op != verbs.OpRead {
 			return fmt.Errorf("an empty message, which some devices drop: %w", syscall.EINVAL)
 		}
 	}

@@ -226,8 +226,8 @@ func (d *device) disown(object unsafe.Pointer) {
 var fatalEvents = map[C.int]error{
 	C.SL_IBV_EVENT_CQ_ERR:        errors.New("the completion queue failed or overran; see the kernel log"),
 	C.SL_IBV_EVENT_QP_FATAL:      errors.New("the device failed the queue pair; see the kernel log"),
-	C.SL_IBV_EVENT_QP_REQ_ERR:    verbs.PeerFault(errors.New("the peer sent an invalid request")),
-	C.SL_IBV_EVENT_QP_ACCESS_ERR: verbs.PeerFault(errors.New("the peer tried to reach memory that was not exposed to it")),
+	C.SL_IBV_EVENT_QP_REQ_ERR:    errors.New("the peer sent an invalid request"),
+	C.SL_IBV_EVENT_QP_ACCESS_ERR: errors.New("the peer tried to reach memory that was not exposed to it"),
 	C.SL_IBV_EVENT_DEVICE_FATAL:  errors.New("the device had a fatal error; see the kernel log"),
 }
 

@@ -63,7 +63,7 @@ func (e *endpoint) locate(p provider) error {
 		return err
 	}
 	e.dev, e.ackTimeout = dev, p.options.AckTimeout
-	e.setAckTimeout(false) // before the route is resolved, so that the request carries it
+	e.setAckTimeout() // before the route is resolved, so that the request carries it
 	return nil
 }
 
@@ -78,7 +78,6 @@ func (e *endpoint) release() {
 
 func (e *endpoint) Device() verbs.Device       { return e.dev }
 func (e *endpoint) LocalAddr() netip.AddrPort  { return e.local }
-func (e *endpoint) Stranger() error            { return nil }
 func (e *endpoint) RemoteAddr() netip.AddrPort { return e.remote }
 
 func (e *endpoint) Port() (verbs.PortInfo, error) {
@@ -224,6 +223,7 @@ func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 		return nil, verbs.Caps{}, callError("rdma_create_qp", err)
 	}
 	e.qp = newQP(e.id.qp, e.cq, e.dev.pd, e.compFile)
+	e.qp.iwarp = e.dev.limits.IWARP
 	e.handlerMu.Lock()
 	e.handler = h
 	e.handlerMu.Unlock()
@@ -245,7 +245,6 @@ func (e *endpoint) connParam(p verbs.ConnParams) *C.struct_sl_rdma_conn_param {
 }
 
 func (e *endpoint) Connect(p verbs.ConnParams) error {
-	e.setAckTimeout(p.Expendable)
 	param := e.connParam(p)
 	defer C.free(param.private_data)
 	if rc, err := C.sl_connect(e.id, param); rc != 0 {
@@ -261,7 +260,6 @@ func (e *endpoint) Accept(p verbs.ConnParams) error {
 		e.accepting.Store(true)
 		C.sl_arm(e.cq)
 	}
-	e.setAckTimeout(p.Expendable)
 	param := e.connParam(p)
 	defer C.free(param.private_data)
 	if rc, err := C.sl_rdma_accept(e.id, param); rc != 0 {

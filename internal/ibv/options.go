@@ -49,25 +49,22 @@ func (p provider) setTrafficClass(c *cmID) error {
 
 // setAckTimeout ignores a failure, which means a kernel before 5.1. iWARP leaves
 // retransmission to TCP.
-func (e *endpoint) setAckTimeout(expendable bool) {
-	_ = e.setByte(C.SL_RDMA_OPTION_ID_ACK_TIMEOUT, ackExponent(e.ackTimeout, e.dev.limits, expendable))
+func (e *endpoint) setAckTimeout() {
+	_ = e.setByte(C.SL_RDMA_OPTION_ID_ACK_TIMEOUT, ackExponent(e.ackTimeout, e.dev.limits))
 }
 
 // ackExponent returns the least n for which 4.096 µs × 2^n is no shorter than timeout.
-func ackExponent(timeout time.Duration, l verbs.Limits, expendable bool) uint8 {
+func ackExponent(timeout time.Duration, l verbs.Limits) uint8 {
 	const (
 		unit = 4096 * time.Nanosecond
 		// Eight tries of 134 ms notice a dead path in about a second.
 		cardDefault = 15
-		// A software device answers only when its host has a processor to spare.
-		softwareDefault = 17
-		// Seven tries of 268 ms let a tied connection go on over TCP within 3 s.
-		expendableDefault = 16
-		longest           = 31
+		// A software device answers only when its host has a processor to spare. Seven tries of
+		// 268 ms still let a connection go on over TCP within 3 s.
+		softwareDefault = 16
+		longest         = 31
 	)
 	switch {
-	case timeout == 0 && l.KernelDriven && expendable:
-		return expendableDefault
 	case timeout == 0 && l.KernelDriven:
 		return softwareDefault
 	case timeout == 0:

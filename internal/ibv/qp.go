@@ -42,6 +42,7 @@ type qp struct {
 	pd      *C.struct_sl_ibv_pd
 	b       *batch
 	channel verbs.Channel
+	iwarp   bool
 	// firstFailure is the status of the first completion that failed.
 	firstFailure verbs.Status
 }
@@ -64,7 +65,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		if nr < len(recvs) {
 			ns = 0 // all receives come first
 		}
-		sendList, err := q.b.layOutSends(sends[:ns])
+		sendList, err := q.b.layOutSends(sends[:ns], q.iwarp)
 		if err != nil {
 			return err
 		}
@@ -93,7 +94,7 @@ func (b *batch) layOutRecvs(recvs []verbs.RecvWR) (list *C.struct_sl_ibv_recv_wr
 	return list
 }
 
-func (b *batch) layOutSends(sends []verbs.SendWR) (list *C.struct_sl_ibv_send_wr, err error) {
+func (b *batch) layOutSends(sends []verbs.SendWR, iwarp bool) (list *C.struct_sl_ibv_send_wr, err error) {
 	for i := len(sends) - 1; i >= 0; i-- {
 		s, wr := &sends[i], &b.sends[i]
 		*wr = C.struct_sl_ibv_send_wr{wr_id: C.uint64_t(s.ID), next: list, sg_list: &b.sendSGEs[i], num_sge: 1, opcode: C.SL_IBV_WR_SEND}
@@ -105,17 +106,17 @@ func (b *batch) layOutSends(sends []verbs.SendWR) (list *C.struct_sl_ibv_send_wr
 		case verbs.OpSend:
 			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
 		case verbs.OpSendInline:
-			if len(s.Buf) > maxInlineSize || len(s.Tail) > 0 { // some devices take only one SGE
+			if len(s.Buf) > maxInlineSize {
 				return nil, fmt.Errorf("posting an inline send: %w", syscall.EMSGSIZE)
 			}
-			b.sendSGEs[i] = sgeOf(s.Buf, 0)
-			if s.Region != nil {
-				b.sendSGEs[i].lkey = C.uint32_t(s.Region.LKey)
-			}
+			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
 			wr.send_flags |= C.SL_IBV_SEND_INLINE
 		case verbs.OpRead:
 			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
 			wr.opcode, wr.remote_addr, wr.rkey = C.SL_IBV_WR_RDMA_READ, C.uint64_t(s.RemoteAddr), C.uint32_t(s.RemoteKey)
+			if len(s.Buf) == 0 && !iwarp { // iWARP names the target on the wire, and others take a length of 0 for 2 GiB
+				wr.num_sge = 0
+			}
 		case verbs.OpBind:
 			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_BIND_MW, nil, 0
 			wr.mw, wr.mw_rkey = s.Window.Handle.(*C.struct_sl_ibv_mw), C.uint32_t(s.Window.Key)

@@ -59,25 +59,18 @@ func (l *Link) giveBack(b *borrowing, buf pool.Buffer) {
 }
 
 func (l *Link) receivedBulk() {
-	l.rx.large.used, l.trimDue = true, true
+	l.rx.large.used = true
 	l.rx.tooSmall++
 	if l.rx.tooSmall >= growAfter {
 		l.rx.wantLarge = true
 	}
 }
 
-// SentBulk notes that the peer is being sent much data, in frames or by its own READs.
-func (l *Link) SentBulk() { l.tx.large.used, l.trimDue = true, l.state != stopped }
+func (l *Link) sentBulk() { l.tx.large.used = true }
 
-// Bulk reports whether large frames have moved since the last Trim.
-func (l *Link) Bulk() bool { return l.rx.large.used || l.tx.large.used }
-
-// NeedsTrim reports whether the link may hold memory that a later Trim would give back.
-func (l *Link) NeedsTrim() bool { return l.trimDue }
-
-// Trim gives back the memory of each direction that has moved no bulk data since the
-// last call. A frame may be owed afterwards.
-func (l *Link) Trim() {
+// Trim gives back the memory of each direction that has moved no bulk data since the last
+// call. It reports whether either end may still hold some, which a later call would find.
+func (l *Link) Trim() (again bool) {
 	rx, tx := &l.rx, &l.tx
 	if !rx.large.used {
 		// A posted receive cannot be withdrawn, so the peer has to fill it.
@@ -89,14 +82,12 @@ func (l *Link) Trim() {
 		}
 		tx.spare = nil
 	}
-	if l.shared != nil {
-		l.shared.Trim(tx.large.used)
-	}
-	l.trimDue, rx.tooSmall = l.Bulk() || tx.large.count > 0 || l.shared != nil && l.shared.NeedsTrim(), 0
+	again, rx.tooSmall = rx.large.used || tx.large.used || tx.large.count+rx.large.count > 0 || tx.peerLargeMap != 0, 0
 	for _, b := range [...]*borrowing{&rx.large, &tx.large} {
 		b.used, b.refused = false, false
 		l.updateShare(b)
 	}
+	return again
 }
 
 // RegisteredBytes returns how much of the pool's memory the link holds.

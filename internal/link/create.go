@@ -82,10 +82,7 @@ func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 	if l.limits.Invalidates && d.read > 0 {
 		d.read += windowSlots
 	}
-	stagingSize := 0
-	if l.limits.Pins {
-		stagingSize = d.send * l.limits.InlineSize
-	}
+	stagingSize := d.send * l.limits.InlineSize
 	size := stagingSize + (d.recv+min(d.send, smallSends))*SmallSize
 	reserved, err := l.pool.Reserve(l.dev, (size+pool.Alignment-1)/pool.Alignment*pool.Alignment)
 	if err != nil {
@@ -101,7 +98,6 @@ func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 		l.pool.RefundQueues(l.dev)
 		return nil, fmt.Errorf("device %s: %w", l.dev.Name(), err)
 	}
-	l.shared, _ = l.qp.(verbs.SharedMemory)
 	l.reserved, l.transfers.free = reserved, d.read
 	mem := reserved.Bytes()
 	l.initReceiver(mem[:d.recv*SmallSize])

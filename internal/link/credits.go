@@ -1,73 +1,61 @@
 package link
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
 
 // The smallest queues that work, and the largest that a frame can describe.
 const (
 	MinRecvDepth = 3
 	MinSendDepth = 1
 	MaxDepth     = 64
+
+	// spareReceives are those that no credit stands for.
+	spareReceives = 2
 )
 
-// credits is the rule that keeps a SEND from ever meeting an empty receive
-// queue. It does no I/O, so that a test can explore all of its states.
+// credits is the rule that keeps a SEND from ever meeting an empty receive queue. It does no
+// I/O, so that a test can explore all of its states.
 //
-//  1. Every frame costs one credit, and returns all that are owed. A credit is
-//     owed once its receive is posted again.
-//  2. The last credit is spent only on a frame that returns at least one.
-//  3. A frame is sent just to return credits only when max(2, depth/2) are owed.
+//  1. An end has a credit for each of the peer's receives but two. A frame costs one, and
+//     returns all that are owed. A credit is owed once its receive is posted again, which waits
+//     for the program to read.
+//  2. A credit frame costs none, and carries nothing else. It goes only when half of the
+//     peer's credits are owed. Its receive is posted again before its credits are used.
 //
-// By rule 2, the two ends are never both without credit. By rule 3, a frame that
-// only returns credits is not answered by another. All counts run from the start
-// of the connection, and wrap.
-//
-// An end may hold one credit in reserve, and follow the rules with the others. It can
-// then end its stream at any time, with no help from the peer.
+// By rule 2, at most two credit frames are ever on their way. So they always find a receive, and
+// a reader that has stalled holds up nothing in the other direction. All counts run from the
+// start of the path, and wrap.
 type credits struct {
-	// Our receives: posted, made known to the peer, and filled.
+	// Our receives, but for the spare ones: posted, made known to the peer, and filled.
 	posted, announced, filled uint16
 	threshold                 uint16
-	// The peer's receives: made known to us, and used.
+	// The peer's: made known to us, and used. peerDepth is how many it has.
 	granted, spent uint16
 	peerDepth      uint16
-	// floor is the credit that rule 2 is about: 1, or 2 with a reserve. It is 0 for the
-	// frames of a close, after which nothing waits for a credit.
-	floor uint16
 }
 
 func newCredits(depth, peerDepth int) credits {
-	return credits{
-		posted: uint16(depth), announced: uint16(depth), threshold: uint16(max(2, depth/2)),
-		granted: uint16(peerDepth), peerDepth: uint16(peerDepth), floor: 1,
-	}
+	own, peer := uint16(depth-spareReceives), uint16(peerDepth-spareReceives)
+	return credits{posted: own, announced: own, threshold: half(own), granted: peer, peerDepth: peer}
 }
+
+func half(n uint16) uint16 { return (n + 1) / 2 }
 
 func (c *credits) available() uint16 { return c.granted - c.spent }
-func (c *credits) owed() uint16      { return c.posted - c.announced }
+func (c *credits) mustReturn() bool  { return c.posted-c.announced >= c.threshold }
 
-func (c *credits) canSend() bool {
-	return c.available() > c.floor || c.available() == c.floor && c.floor > 0 && c.owed() > 0
-}
+// caughtUp reports whether the peer may have consumed every frame: it keeps the credits for
+// fewer than half.
+func (c *credits) caughtUp() bool { return c.peerDepth-c.available() < half(c.peerDepth) }
 
-// reserve holds a credit back, if the others are enough to make the peer return some.
-func (c *credits) reserve() bool {
-	if c.peerDepth > MinRecvDepth {
-		c.floor = 2
+// send notes a frame, and returns the count for its header.
+func (c *credits) send(creditFrame bool) uint16 {
+	if !creditFrame {
+		c.spent++
 	}
-	return c.floor == 2
-}
-
-func (c *credits) mustReturn() bool { return c.owed() >= c.threshold }
-
-// returnExpected reports whether so many credits are out that the peer is bound
-// to send a frame, by rule 3.
-func (c *credits) returnExpected() bool {
-	return c.peerDepth-c.available() >= max(2, c.peerDepth/2)
-}
-
-// spend takes the credit for one frame, and returns the count for its header.
-func (c *credits) spend() uint16 {
-	c.spent++
 	c.announced = c.posted
 	return c.announced
 }
@@ -76,14 +64,18 @@ func (c *credits) spend() uint16 {
 func (c *credits) reposted() { c.posted++ }
 
 // arrived notes a frame, with the count from its header.
-func (c *credits) arrived(granted uint16) error {
-	if c.filled == c.announced {
-		return Violation("it sent a frame without a credit")
+func (c *credits) arrived(granted uint16, creditFrame bool) error {
+	switch more := granted - c.granted; {
+	case more > c.peerDepth-c.available():
+		return wire.Violation(fmt.Sprintf("it granted %d credits more, beyond its depth of %d", more, c.peerDepth))
+	case creditFrame && more < half(c.peerDepth):
+		return wire.Violation("it sent a credit frame that was not due")
+	case creditFrame:
+	case c.filled == c.announced:
+		return wire.Violation("it sent a frame without a credit")
+	default:
+		c.filled++
 	}
-	if more := granted - c.granted; more > c.peerDepth-c.available() {
-		return Violation(fmt.Sprintf("it granted %d credits more, beyond its depth of %d", more, c.peerDepth))
-	}
-	c.filled++
 	c.granted = granted
 	return nil
 }

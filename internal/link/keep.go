@@ -1,21 +1,26 @@
 package link
 
 import (
-	"iter"
-
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// A send completion proves nothing about the peer's library, and a returned credit does. So
-// a link whose stream may go on elsewhere keeps each payload until its credit is back. A
-// small one is copied. A large one stays in its send buffer, and is copied only if a later
-// frame needs that buffer first.
+// A frame is confirmed once the peer's device has it, and credited once the peer's library has
+// consumed it. A device that fails can lose what it has confirmed. So the link keeps each payload
+// until it is credited. A small one is copied. A large one stays in its send buffer, and is copied
+// only if a later frame needs that buffer first.
+//
+// Only frames that cost a credit have numbers here.
 type keeper struct {
-	// frames is a ring by frame number, with a place for each credit. It is nil if nothing is kept.
+	// frames is a ring by frame number, with a place for each credit.
 	frames []keptFrame
-	// released is the number of the oldest frame that is kept.
-	released uint64
+	// These are the numbers of the first frame that is not credited, not confirmed, not passed
+	// to another path, and not sent.
+	credited, confirmed, passedOn, sent uint64
+	// asked is the number after the last frame whose confirmation is on its way.
+	asked uint64
+	// unconfirmed counts the bytes from confirmed on.
+	unconfirmed int
 	// buffers counts the frames that own one.
 	buffers int
 }
@@ -29,41 +34,42 @@ type keptFrame struct {
 
 func (k *keeper) at(number uint64) *keptFrame { return &k.frames[number%uint64(len(k.frames))] }
 
-// Keep has the link keep the payloads that it is given from now on, for Undelivered.
-func (l *Link) Keep() {
-	l.kept = keeper{frames: make([]keptFrame, l.credits.peerDepth), released: l.Counters.FramesSent}
-}
-
 // keep notes the frame that is being sealed.
-func (l *Link) keep(wr *verbs.SendWR, o *op) {
-	f := l.kept.at(l.Counters.FramesSent)
-	if o.large != (pool.Buffer{}) {
-		f.payload, o.frame = wr.Buf[HeaderSize:], l.Counters.FramesSent
-		return
+func (k *keeper) keep(payload []byte, inLargeBuffer bool) {
+	f := k.at(k.sent)
+	if !inLargeBuffer {
+		f.spare = append(f.spare[:0], payload...)
+		payload = f.spare
 	}
-	f.payload = append(append(f.spare[:0], wr.Buf[HeaderSize:]...), wr.Tail...)
-	if cap(f.payload) <= 2*SmallSize {
-		f.spare = f.payload
-	}
+	f.payload = payload
+	k.unconfirmed += len(payload)
+	k.sent++
 }
 
 // takeOver reports whether a kept frame still needs the buffer of its completed send.
 func (k *keeper) takeOver(o *op) bool {
-	if k.frames == nil || o.frame < k.released {
+	if o.frames <= k.credited {
 		return false
 	}
-	k.at(o.frame).large = o.large
+	k.at(o.frames - 1).large = o.large
 	k.buffers++
 	return true
+}
+
+func (k *keeper) confirm(frames uint64) {
+	for ; k.confirmed < frames; k.confirmed++ {
+		k.unconfirmed -= len(k.at(k.confirmed).payload)
+	}
 }
 
 // releaseCredited forgets the frames whose credits have come back.
 func (l *Link) releaseCredited() {
 	k := &l.kept
-	credited := l.Counters.FramesSent - uint64(l.credits.peerDepth-l.credits.available())
-	for k.released < credited {
-		f := k.at(k.released)
-		k.released++
+	credited := k.sent - uint64(l.credits.peerDepth-l.credits.available())
+	k.confirm(credited)
+	for k.credited < credited {
+		f := k.at(k.credited)
+		k.credited++
 		if f.large != (pool.Buffer{}) {
 			l.reuseLarge(f.large)
 			k.buffers--
@@ -76,35 +82,44 @@ func (l *Link) releaseCredited() {
 // coming, since the peer returns them only in bunches.
 func (l *Link) evict() (b pool.Buffer) {
 	k := &l.kept
-	for number := k.released; k.buffers > 0; number++ {
+	for number := k.credited; k.buffers > 0; number++ {
 		if f := k.at(number); f.large != (pool.Buffer{}) {
 			b, f.large, f.payload = f.large, pool.Buffer{}, append([]byte(nil), f.payload...)
 			k.buffers--
-			l.Counters.Evictions++
 			break
 		}
 	}
 	return b
 }
 
-// KeepsBulk reports whether the link keeps a large payload. Any frame from the peer frees it.
-func (l *Link) KeepsBulk() bool {
-	for payload := range l.Undelivered() {
-		if len(payload) > SmallSize {
-			return true
-		}
-	}
-	return false
+// Unconfirmed returns how many frames the peer's device may lack, and their bytes.
+func (l *Link) Unconfirmed() (frames, bytes int) {
+	return int(l.kept.sent - l.kept.confirmed), l.kept.unconfirmed
 }
 
-// Undelivered yields the payloads that the peer's library may lack, the oldest first. They
-// are valid until the next call of another method.
-func (l *Link) Undelivered() iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		for number := l.kept.released; l.kept.frames != nil && number < l.Counters.FramesSent; number++ {
-			if !yield(l.kept.at(number).payload) {
-				return
-			}
-		}
+// Confirm sees to it that the frames so far will be confirmed, after a Flush. Most sends ask
+// for no completion, and on iWARP one proves nothing. So this takes an empty READ.
+func (l *Link) Confirm() {
+	if k := &l.kept; max(k.asked, k.confirmed) < k.sent && !l.transfers.confirming && l.state == working && l.CanTransfer() {
+		k.asked, l.transfers.confirming = k.sent, true
+		t := &l.transfers.confirmation
+		// Some devices reject the key 0, although they do not use it.
+		*t = Transfer{Work: verbs.SendWR{Op: verbs.OpRead, Buf: l.reserved.Bytes()[:0], Region: l.reserved.Region(), RemoteKey: 1}, confirms: k.sent}
+		l.transfers.reads.PushFront(t)
 	}
+}
+
+// PassOn appends to b the payloads that the peer may not get from this link, for another path to
+// carry. Each is passed on once.
+func (l *Link) PassOn(b []byte) []byte {
+	k := &l.kept
+	first := k.confirmed
+	if l.state != working {
+		first = k.credited
+	}
+	for number := max(first, k.passedOn); number < k.sent; number++ {
+		b = append(b, k.at(number).payload...)
+	}
+	k.passedOn = k.sent
+	return b
 }

@@ -4,13 +4,11 @@
 // A Link is passive. It has no lock, timer or goroutine and calls nothing above it.
 // Its owner serialises all calls, none of which blocks:
 //
-//	in    Poll, then Next for each frame, then Hold, Peek and Consume for its payload
+//	in    Poll, then Peek and Drop for each frame, then Flush
 //	out   Send for each frame, then Flush
 package link
 
 import (
-	"net"
-
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -19,22 +17,17 @@ import (
 //
 //	working --(Lose, failed completion, violation)--> lost --(Stop)--> stopped
 //
-// A lost link posts nothing, and still hands out the frames that had arrived. A
-// stopped one has passed the provider's objects to its Remains.
+// A lost link posts nothing. A stopped one has given up the provider's objects. Both still hand
+// out the frames that had arrived.
 type Link struct {
 	// What every poll touches comes first, to share cache lines.
 	qp    verbs.QP
 	state state
-	// needsPoll says that a completion may be waiting that will raise no event.
-	needsPoll bool
-	trimDue   bool
-	cause     error
-	// polled is the part of completions that Next has yet to handle.
-	polled   []verbs.Completion
+	cause error
+	// deceived says that a frame broke the protocol, so that no later one counts.
+	deceived bool
 	Counters Counters
 	credits  credits
-	// shared is qp again, if that is shared memory.
-	shared verbs.SharedMemory
 
 	rx          receiver
 	tx          sender
@@ -62,24 +55,9 @@ const (
 
 // Counters count what a link has done.
 type Counters struct {
-	// Polls, Posts and Arms are calls to the provider.
-	Polls, EmptyPolls, Completions, Posts, Arms uint64
-	FramesSent, FramesReceived                  uint64
-	// CreditStalls counts the times that a frame had to wait for a credit.
-	CreditStalls uint64
-	// These count the frames that no CPU has copied.
-	SentInPlace, Detached uint64
-	// Evictions counts the kept frames that were copied to free their buffers.
-	Evictions uint64
-}
-
-// Add returns the sum of two links' counters.
-func (c Counters) Add(d Counters) Counters {
-	return Counters{
-		c.Polls + d.Polls, c.EmptyPolls + d.EmptyPolls, c.Completions + d.Completions, c.Posts + d.Posts, c.Arms + d.Arms,
-		c.FramesSent + d.FramesSent, c.FramesReceived + d.FramesReceived, c.CreditStalls + d.CreditStalls,
-		c.SentInPlace + d.SentInPlace, c.Detached + d.Detached, c.Evictions + d.Evictions,
-	}
+	FramesSent, FramesReceived uint64
+	// Completed counts the completions of the send queue.
+	Completed uint64
 }
 
 // Params are what one end says of its link in the handshake.
@@ -96,10 +74,10 @@ func (l *Link) Params() Params {
 }
 
 // Start makes the link ready for frames, once the handshake has ended.
-func (l *Link) Start(peer Params, dialer bool) {
+func (l *Link) Start(peer Params) {
 	l.credits = newCredits(len(l.rx.slots), peer.RecvDepth)
+	l.kept.frames = make([]keptFrame, l.credits.peerDepth)
 	l.tx.peerSmall, l.tx.peerLarge = min(peer.SmallSize, LargeSize), min(peer.LargeSize, LargeSize)
-	l.tx.opening.start(dialer, l.limits.IWARP)
 	l.transfers.readDepth = min(l.transfers.free, readDepth(l.limits), peer.ReadDepth)
 }
 
@@ -112,54 +90,35 @@ func (l *Link) Pool() *pool.Pool { return l.pool }
 // QP returns the queue pair, for its channel and windows. It may be called at any time.
 func (l *Link) QP() verbs.QP { return l.qp }
 
-// SharedMemory returns the queue pair if it is one, or nil. It may be called at any time.
-func (l *Link) SharedMemory() verbs.SharedMemory { return l.shared }
-
-// Poll takes one batch of completions for Next, and reports whether the provider did any work.
-// It leaves a batch that Next has not finished as it is.
-func (l *Link) Poll() bool {
-	if len(l.polled) > 0 {
-		return true
-	}
+// Poll handles one batch of completions, and reports whether there may be more.
+func (l *Link) Poll() (more bool) {
 	n, busy, err := l.qp.Poll(l.completions[:])
-	l.needsPoll = busy
-	l.Counters.Polls++
-	if busy {
-		l.polled = l.completions[:n]
-		l.Counters.Completions += uint64(n)
-	} else {
-		l.Counters.EmptyPolls++
+	for i := range n {
+		c := &l.completions[i]
+		switch {
+		case c.ID != receiveID:
+			l.sent(c)
+			continue
+		case c.Status != verbs.Success:
+			l.failed(c, "a receive", verbs.OpSend)
+		case !l.deceived:
+			if err := l.received(c); err != nil {
+				l.deceived = true
+				l.Lose(err)
+			}
+		}
+		l.rx.outstanding--
 	}
 	if err != nil {
 		l.Lose(err)
 	}
-	return busy
+	return busy && err == nil
 }
 
-// Next handles the polled completions up to the next frame, and reports whether
-// there was one. The caller passes its payload, or nothing, to Hold. A frame that
-// breaks the protocol is an error, after which the link must be stopped.
-func (l *Link) Next(f *Frame) (bool, error) {
-	for len(l.polled) > 0 {
-		c := &l.polled[0]
-		l.polled = l.polled[1:]
-		if c.ID != receiveID {
-			l.sent(c)
-			continue
-		}
-		l.rx.outstanding--
-		if c.Status == verbs.Success {
-			err := l.received(c, f)
-			return err == nil, err
-		}
-		l.failed(c, "a receive", verbs.OpSend)
-	}
-	return false, nil
-}
-
-// Flush posts the frames that Send has added, which frees their payloads, and
-// whatever transfers have room.
+// Flush posts the frames that Send has added, the credits that are due, and whatever transfers
+// have room.
 func (l *Link) Flush() {
+	l.sendDue()
 	if l.transfers.reads.Len()+l.transfers.windows.Len() > 0 {
 		l.startTransfers()
 	}
@@ -168,26 +127,15 @@ func (l *Link) Flush() {
 	}
 }
 
-// Repost posts the consumed receives, which otherwise wait to share a call with a frame.
-func (l *Link) Repost() {
-	if len(l.rx.reposts) > 0 {
-		l.post()
-	}
-}
-
-// post posts the receives before the frames that announce them.
+// post posts the receives before the frames that announce them. Until then the peer cannot use
+// them, so they need no call of their own.
 func (l *Link) post() {
 	if l.state == working {
-		l.Counters.Posts++
 		if err := l.qp.Post(l.rx.reposts, l.tx.batch); err != nil {
 			l.Lose(err)
 		} else {
 			l.rx.outstanding += len(l.rx.reposts)
 		}
-		l.trimDue = l.trimDue || l.shared != nil && l.shared.NeedsTrim()
-	}
-	for i := range l.tx.batch { // or an idle connection would keep its caller's last body alive
-		l.tx.batch[i].Buf, l.tx.batch[i].Tail = nil, nil
 	}
 	l.rx.reposts, l.tx.batch = l.rx.reposts[:0], l.tx.batch[:0]
 }
@@ -195,48 +143,17 @@ func (l *Link) post() {
 // Arm asks for an event at the next completion. Poll afterwards, because it does
 // not cover those that are there already.
 func (l *Link) Arm() {
-	l.Counters.Arms++
-	l.needsPoll = true
 	if err := l.qp.Arm(); err != nil {
 		l.Lose(err)
 	}
 }
 
-// NeedsPoll reports whether waiting for an event now could wait for ever. The
-// provider may also have no room for more until the receives are posted again.
-func (l *Link) NeedsPoll() bool { return l.needsPoll || len(l.rx.reposts) > 0 }
-
 // Lose marks the link as lost. The first real cause is kept.
 func (l *Link) Lose(cause error) {
 	if l.state < lost {
-		l.state, l.cause, l.needsPoll = lost, cause, true
+		l.state, l.cause = lost, cause
 	}
 }
 
 // Err returns why the link was lost, or nil.
 func (l *Link) Err() error { return l.cause }
-
-// Stopped reports whether Stop has been called.
-func (l *Link) Stopped() bool { return l.state == stopped }
-
-// Stop ends the link's use of the provider, and drops the payloads that are still held.
-func (l *Link) Stop() *Remains {
-	l.Lose(net.ErrClosed)
-	l.state, l.trimDue = stopped, false
-	r := &Remains{ep: l.ep, qp: l.qp, pool: l.pool, buffers: append(l.tx.spare, l.reserved)}
-	r.outstanding = l.rx.outstanding + len(l.tx.ops) - len(l.tx.freeOps)
-	// The link's own tables say what it holds, since completions may be lost.
-	for _, slot := range l.rx.slots {
-		r.buffers = append(r.buffers, slot.large)
-	}
-	for _, o := range l.tx.ops {
-		r.buffers = append(r.buffers, o.large)
-	}
-	for _, f := range l.kept.frames {
-		r.buffers = append(r.buffers, f.large)
-	}
-	l.setBorrowed(&l.rx.large, 0)
-	l.setBorrowed(&l.tx.large, 0)
-	l.rx, l.tx, l.transfers, l.kept, l.reserved, l.polled = receiver{}, sender{}, transfers{}, keeper{}, pool.Buffer{}, nil
-	return r
-}

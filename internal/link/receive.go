@@ -1,6 +1,9 @@
 package link
 
 import (
+	"bytes"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -9,14 +12,12 @@ import (
 // receiveID marks every receive. They complete in order, so none needs a number.
 const receiveID = 1 << 32
 
-// The receiver's slots form a ring. The frames from head on have arrived and are
-// held until they are consumed; the other slots are posted, or are about to be.
-// Slots are posted again strictly in order.
+// Each of the receiver's slots is either posted, or holds a frame until that is consumed.
 type receiver struct {
-	slots      []recvSlot
-	head, held int
-	// recycled counts the slots that were ever consumed.
-	recycled uint64
+	slots        []recvSlot
+	posted, held fifo.Queue[*recvSlot]
+	// filled is the number of the first posted receive.
+	filled uint
 	// reposts go out with the next frame, or when there is nothing else to do.
 	reposts     []verbs.RecvWR
 	outstanding int
@@ -30,10 +31,10 @@ type receiver struct {
 }
 
 type recvSlot struct {
+	// Frame is what is left of the one that it holds.
+	Frame
 	small []byte
-	large pool.Buffer // posted in place of small, if it is held
-	// unread is the rest of the payload. It may be a provider's view.
-	unread []byte
+	large pool.Buffer // posted in place of small, if it is set
 }
 
 func (l *Link) initReceiver(mem []byte) {
@@ -42,127 +43,108 @@ func (l *Link) initReceiver(mem []byte) {
 	rx.reposts = make([]verbs.RecvWR, 0, len(rx.slots))
 	for i := range rx.slots {
 		rx.slots[i].small = mem[i*SmallSize:][:SmallSize]
-		l.repost(&rx.slots[i], uint16(i))
+		l.repost(&rx.slots[i])
 	}
 }
 
-// repost queues slot as the receive with the given number.
-func (l *Link) repost(slot *recvSlot, number uint16) {
-	rx, bit := &l.rx, uint64(1)<<(number%64)
-	rx.reposts = append(rx.reposts, verbs.RecvWR{ID: receiveID})
-	wr := &rx.reposts[len(rx.reposts)-1]
-	switch {
-	case l.shared != nil: // messages stay in the ring, so a large receive costs nothing
-		rx.largeMap |= bit
-	case l.resize(slot):
+// repost queues slot as the next receive.
+func (l *Link) repost(slot *recvSlot) {
+	rx := &l.rx
+	if l.state != working {
+		return
+	}
+	wr := verbs.RecvWR{ID: receiveID, Buf: slot.small, Region: l.reserved.Region()}
+	if l.resize(slot) {
 		wr.Buf, wr.Region = slot.large.Bytes(), slot.large.Region()
-		rx.largeMap |= bit
-	default:
-		wr.Buf, wr.Region = slot.small, l.reserved.Region()
-		rx.largeMap &^= bit
+		rx.largeMap |= 1 << ((rx.filled + uint(rx.posted.Len())) % 64)
 	}
+	rx.reposts = append(rx.reposts, wr)
+	rx.posted.Push(slot)
 }
 
-// newest returns the slot of the frame that Next is handing out.
-func (rx *receiver) newest() *recvSlot {
-	at := rx.head + rx.held
-	if at >= len(rx.slots) {
-		at -= len(rx.slots)
+func (l *Link) received(c *verbs.Completion) error {
+	rx := &l.rx
+	slot := rx.posted.Pop()
+	rx.largeMap &^= 1 << (rx.filled % 64)
+	rx.filled++
+	message := slot.small
+	if slot.large != (pool.Buffer{}) {
+		message = slot.large.Bytes()
 	}
-	return &rx.slots[at]
-}
-
-func (l *Link) received(c *verbs.Completion, f *Frame) error {
-	message := c.View
-	if message == nil {
-		slot := l.rx.newest()
-		message = slot.small
-		if slot.large != (pool.Buffer{}) {
-			message = slot.large.Bytes()
-		}
-		message = message[:min(c.Size, len(message))]
-	}
+	message = message[:min(c.Size, len(message))]
 	race.Received()
 	h, payload, err := parseFrame(message)
 	if err != nil {
 		return err
 	}
-	if err := l.credits.arrived(h.credits); err != nil {
+	if err := l.credits.arrived(h.credits, h.flags&flagCredit != 0); err != nil {
 		return err
 	}
 	l.Counters.FramesReceived++
-	l.tx.received(h, &l.credits)
-	if l.kept.frames != nil {
-		l.releaseCredited()
-	}
-	if h.flags&FlagMore != 0 || len(message) > SmallSize {
+	l.tx.received(h)
+	l.releaseCredited()
+	if h.flags&flagMore != 0 || len(message) > SmallSize {
 		l.receivedBulk()
 	}
-	f.Flags, f.Window, f.Payload = h.flags, h.window, payload
+	switch {
+	case h.flags&flagCredit != 0:
+		l.repost(slot)
+	case h.flags&FlagEnd == 0 && (h.flags&flagProbe != 0 || len(payload) == 0):
+		l.recycle(slot)
+	default:
+		slot.Frame = Frame{h.flags, h.offset, payload}
+		rx.held.Push(slot)
+	}
 	return nil
 }
 
-// Hold keeps the payload of the last frame for Peek, in its turn.
-func (l *Link) Hold(payload []byte) {
-	l.rx.newest().unread = payload
-	l.rx.held++
-	if len(payload) == 0 {
-		l.recycle()
-	}
+func (l *Link) recycle(slot *recvSlot) {
+	l.repost(slot)
+	l.credits.reposted()
 }
 
-// Held returns how many frames are held, and how many have been consumed before them.
-func (l *Link) Held() (held int, consumed uint64) { return l.rx.held, l.rx.recycled }
-
-// Peek returns the oldest payload that has not been consumed, or nothing. It is
-// valid until the next call of Consume or Stop.
-func (l *Link) Peek() []byte {
-	if l.rx.held == 0 {
+// Peek returns the oldest frame that has not been dropped, or nil. The caller may shorten it
+// from the front. It is valid until Drop or Stop.
+func (l *Link) Peek() *Frame {
+	if l.rx.held.Len() == 0 {
 		return nil
 	}
-	return l.rx.slots[l.rx.head].unread
+	return &(*l.rx.held.At(0)).Frame
 }
 
-// Consume drops the first n bytes of what Peek returned. A frame may be owed afterwards.
-func (l *Link) Consume(n int) {
-	slot := &l.rx.slots[l.rx.head]
-	slot.unread = slot.unread[n:]
-	if len(slot.unread) == 0 {
-		l.recycle()
+// Unread returns the size of the payloads that are held.
+func (l *Link) Unread() (n int) {
+	for i := range l.rx.held.Len() {
+		n += len((*l.rx.held.At(i)).Payload)
 	}
+	return n
 }
 
-// Detachable reports whether what Peek returned lies in a borrowed buffer, which
-// the link can do without.
-func (l *Link) Detachable() bool {
-	slot := &l.rx.slots[l.rx.head]
-	return slot.large != (pool.Buffer{}) && slot.large.Region().Contains(slot.unread)
-}
+// Drop frees the receive of that frame. Flush afterwards, since credits may be due.
+func (l *Link) Drop() { l.recycle(l.rx.held.Pop()) }
 
-// Detach is like Consume for all of a Detachable payload, but hands over its buffer.
-func (l *Link) Detach() pool.Buffer {
-	slot := &l.rx.slots[l.rx.head]
+// Detach is like Drop, but hands over the frame's buffer. It does nothing, and reports false,
+// unless that is a borrowed one, which the link can do without.
+func (l *Link) Detach() (pool.Buffer, bool) {
+	slot := *l.rx.held.At(0)
 	buf := slot.large
-	slot.large, slot.unread = pool.Buffer{}, nil
-	l.Counters.Detached++
+	if buf == (pool.Buffer{}) {
+		return buf, false
+	}
+	slot.large = pool.Buffer{}
 	l.disown(&l.rx.large)
-	l.recycle()
-	return buf
+	l.Drop()
+	return buf, true
 }
 
-// recycle queues the consumed slots at the head to be posted again.
-func (l *Link) recycle() {
-	rx := &l.rx
-	for rx.held > 0 && len(rx.slots[rx.head].unread) == 0 {
-		l.repost(&rx.slots[rx.head], l.credits.posted)
-		l.credits.reposted()
-		rx.recycled++
-		rx.held--
-		rx.head++
-		if rx.head == len(rx.slots) {
-			rx.head = 0
-		}
+// copyOut moves the frames that are held to the heap, where they outlast the link's buffers.
+func (rx *receiver) copyOut() (held fifo.Queue[*recvSlot]) {
+	for rx.held.Len() > 0 {
+		f := rx.held.Pop().Frame
+		f.Payload = bytes.Clone(f.Payload)
+		held.Push(&recvSlot{Frame: f})
 	}
+	return held
 }
 
 // resize gives slot the buffer that the traffic calls for, and reports whether

@@ -2,7 +2,6 @@ package link
 
 import (
 	"errors"
-	"math/bits"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
@@ -13,36 +12,32 @@ import (
 // has its index in sender.ops for an id.
 const unsignalledID = 2 << 32
 
-// MaxPrefix is the most bytes that Send can put before a body.
-const MaxPrefix = 16
-
 type sender struct {
 	slots  sendSlots
 	inline int
 	// batch is the work for the next post.
 	batch []verbs.SendWR
-	// An inline frame is laid out whole in staging, a registered ring with a place for each
-	// slot, because a card may ignore the inline flag. Without one, it has its header and
-	// prefix in heads, at its index in batch.
+	// An inline frame is laid out in staging, a registered ring with a place for each slot,
+	// because a card may ignore the inline flag.
 	staging []byte
 	staged  int // the offset of the next place
-	heads   [][HeaderSize + MaxPrefix]byte
 	ops     []op
 	freeOps []int
 
 	small [][]byte      // free small buffers
 	spare []pool.Buffer // free large buffers
 	large borrowing
+	// starved says that the last frame found no buffer, so the next must wait for a completion.
+	starved bool
 
+	// next is the number of the peer's receive that the next frame fills.
+	next                 uint
 	peerSmall, peerLarge int
 	peerLargeMap         uint64
-	// padding counts the credits that the peer has asked to see spent.
+	// padding bounds the frames that may still be sent only to fill the peer's large receives.
 	padding int
-	opening opening
-	// stalled says that the wait for a credit has been counted.
-	stalled bool
-	// finishing says that the stream's last bytes have been accepted.
-	finishing bool
+	// owesOpen says that the frame with flagOpen is due, and peerOpen that the peer's has come.
+	owesOpen, peerOpen bool
 }
 
 // An op is signalled work in flight, with what its completion gives back.
@@ -52,153 +47,148 @@ type op struct {
 	small    []byte
 	large    pool.Buffer
 	transfer *Transfer
-	// frame is the number of the frame in large, on a link that keeps them.
-	frame uint64
+	// frames counts those that had been sent, with this one.
+	frames uint64
 }
 
 func (l *Link) initSender(d depths, inline int, mem, staging []byte) {
 	tx := &l.tx
-	tx.slots, tx.inline = newSendSlots(d.send), inline
-	if len(staging) > 0 {
-		tx.staging = staging[:d.send*inline]
-	} else {
-		tx.heads = make([][HeaderSize + MaxPrefix]byte, d.send+d.read)
-	}
+	tx.slots, tx.inline, tx.staging = newSendSlots(d.send), inline, staging[:d.send*inline]
 	for ; len(mem) >= SmallSize; mem = mem[SmallSize:] {
 		tx.small = append(tx.small, mem[:SmallSize:SmallSize])
 	}
 }
 
 // received takes in what a frame from the peer means for sending.
-func (tx *sender) received(h header, c *credits) {
-	tx.opening.received()
+func (tx *sender) received(h header) {
+	tx.peerOpen = tx.peerOpen || h.flags&flagOpen != 0
 	tx.peerLargeMap = h.large
 	if h.flags&flagShrink != 0 {
-		ahead := bits.RotateLeft64(h.large, -int(c.spent%64))
-		tx.padding = bits.Len64(ahead & (1<<c.available() - 1))
+		tx.padding = MaxDepth
 	}
 }
 
-func (l *Link) nextIsLarge() bool { return l.tx.peerLargeMap>>(l.credits.spent%64)&1 != 0 }
-
-// room returns the size of the peer's next receive, or zero if no frame may go.
-func (l *Link) room() int {
-	tx := &l.tx
-	switch {
-	case !l.credits.canSend():
-		if !tx.stalled {
-			tx.stalled = true
-			l.Counters.CreditStalls++
-		}
-		return 0
-	case tx.slots.free == 0 || !tx.opening.maySend() || l.state != working:
-		return 0
-	case l.nextIsLarge():
+// room returns the size of the peer's next receive.
+func (tx *sender) room() int {
+	if tx.peerLargeMap>>(tx.next%64)&1 != 0 {
 		return tx.peerLarge
 	}
 	return tx.peerSmall
 }
 
-// CanSend reports whether a frame could go now.
+func (l *Link) canPost() bool {
+	return l.tx.slots.free > 0 && l.state == working
+}
+
+// CanSend reports whether Send would take a frame.
 func (l *Link) CanSend() bool {
-	return l.credits.canSend() && l.tx.slots.free > 0 && l.tx.opening.maySend()
-}
-
-// PeerBehind reports whether the peer has half of its receives filled. It is then
-// bound to send a frame, to return their credits.
-func (l *Link) PeerBehind() bool { return l.credits.returnExpected() }
-
-// OwesFrame reports whether the link itself needs a frame sent, if only an empty one.
-func (l *Link) OwesFrame() bool {
-	return l.credits.mustReturn() || l.tx.opening.owesFrame() || l.tx.padding > 0 || l.rx.shrink
-}
-
-// Send adds a frame whose payload is prefix and as much of body as fits. It returns
-// how much of body that is, and whether a frame could go at all. It copies prefix,
-// but body must stay as it is until Flush.
-func (l *Link) Send(s Signals, prefix, body []byte) (n int, ok bool) {
 	tx := &l.tx
-	room := l.room()
-	if room == 0 {
+	return l.credits.available() > 0 && l.canPost() && !tx.starved
+}
+
+// CaughtUp reports whether the peer has consumed about all that it was sent.
+func (l *Link) CaughtUp() bool { return l.credits.caughtUp() && l.kept.confirmed == l.kept.sent }
+
+// Send adds a frame with as much of bufs as fits, for Flush. It returns how much that is, and
+// whether a frame could go at all.
+func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) {
+	if l.credits.available() == 0 || !l.canPost() {
 		return 0, false
 	}
-	start := HeaderSize + len(prefix)
-	size := start + len(body)
+	size, room := HeaderSize, l.tx.room()
+	for i := 0; i < len(bufs) && size <= room; i++ {
+		size += len(bufs[i])
+	}
 	if size > room {
-		size, s.Flags = room, s.Flags|FlagMore
+		size, flags = room, flags|flagMore
 	}
-	if l.shared != nil && !l.ringHolds(size) {
+	wr, o := l.add(size)
+	if wr == nil {
 		return 0, false
 	}
-	if size > SmallSize {
-		l.SentBulk()
+	for rest, i := wr.Buf[HeaderSize:], 0; len(rest) > 0; i++ {
+		rest = rest[copy(rest, bufs[i]):]
 	}
-	if size <= tx.inline {
-		l.addInline(prefix, body[:size-start])
-		l.seal(s, size-start == len(body), &op{})
-		return size - start, true
-	}
-
-	buf, region, o := l.sendBuffer(size)
-	if buf == nil {
-		return 0, false
-	}
-	copy(buf[HeaderSize:], prefix)
-	n = copy(buf[start:], body)
-	tx.batch = append(tx.batch, verbs.SendWR{Op: verbs.OpSend, Buf: buf, Region: region})
-	l.seal(s, n == len(body), &o)
-	if n > SmallSize {
-		l.post() // so that the device works during the next copy
-	}
-	return n, true
+	l.seal(wr, flags, offset, o)
+	return len(wr.Buf) - HeaderSize, true
 }
 
-// ringHolds reports whether a frame would be in shared memory once it is posted. One that
-// had to wait for room would be lost with this process.
-func (l *Link) ringHolds(size int) bool {
-	if len(l.tx.batch) > 0 {
-		l.post()
-	}
-	return l.shared.Holds(size)
+var probePayload = [][]byte{make([]byte, SmallSize-HeaderSize)}
+
+// probe adds a frame as large as a small receive, which takes several packets where the MTU is small.
+func (l *Link) probe(flags Flags) bool {
+	_, ok := l.Send(flags|flagProbe, 0, probePayload)
+	return ok
 }
 
-// addInline fills the work request in its place: a copy of fresh stores would stall the CPU.
-func (l *Link) addInline(prefix, body []byte) {
+// Probe sends a dialer's first frame, which on iWARP must come before any of the listener's.
+// Soft-iWARP can miss one that comes during its accept until something follows, so call it again
+// while there is no answer.
+func (l *Link) Probe() {
+	if !l.probe(0) {
+		l.Confirm()
+	}
+	l.Flush()
+}
+
+// Open tells the peer, at the next Flush, that the stream has the link.
+func (l *Link) Open() { l.tx.owesOpen = true }
+
+// PeerOpen reports whether the peer has called Open.
+func (l *Link) PeerOpen() bool { return l.tx.peerOpen }
+
+// sendDue adds the frames that the link itself needs sent.
+func (l *Link) sendDue() {
 	tx := &l.tx
-	index := len(tx.batch)
-	tx.batch = append(tx.batch, verbs.SendWR{})
-	wr := &tx.batch[index]
-	wr.Op = verbs.OpSendInline
-	if tx.staging == nil {
-		wr.Buf, wr.Tail = tx.heads[index][:HeaderSize], body
-		if len(prefix) > 0 {
-			wr.Buf = append(wr.Buf, prefix...)
-		}
-		return
+	if tx.peerLargeMap == 0 {
+		tx.padding = 0
 	}
-	wr.Buf, wr.Region = append(append(tx.staging[tx.staged:][:HeaderSize], prefix...), body...), l.reserved.Region()
-	tx.staged += tx.inline
-	if tx.staged == len(tx.staging) {
-		tx.staged = 0
+	if tx.owesOpen {
+		tx.owesOpen = !l.probe(flagOpen)
+	}
+	for l.canPost() {
+		var flags Flags
+		switch {
+		case (tx.padding > 0 || l.rx.shrink) && l.credits.available() > 0:
+		case l.credits.mustReturn():
+			flags = flagCredit
+		default:
+			return
+		}
+		wr, o := l.add(HeaderSize)
+		if wr == nil {
+			return
+		}
+		l.seal(wr, flags, 0, o)
 	}
 }
 
-// sendBuffer returns registered memory of at most size bytes, and the op that owns
-// it. It returns none if the frame should wait for a completion.
-func (l *Link) sendBuffer(size int) ([]byte, *verbs.Region, op) {
+// add starts a frame of at most size bytes, and returns the op that owns its memory. It
+// returns none if the frame should wait for a completion.
+func (l *Link) add(size int) (*verbs.SendWR, op) {
 	tx := &l.tx
+	wr, o := verbs.SendWR{Op: verbs.OpSend, Region: l.reserved.Region()}, op{}
 	if size > SmallSize {
-		if b := l.largeSendBuffer(); b != (pool.Buffer{}) {
-			return b.Bytes()[:size], b.Region(), op{large: b}
+		l.sentBulk()
+		o.large = l.largeSendBuffer()
+	}
+	switch last := len(tx.small) - 1; {
+	case size <= tx.inline:
+		wr.Op, wr.Buf = verbs.OpSendInline, tx.staging[tx.staged:][:size]
+		if tx.staged += tx.inline; tx.staged == len(tx.staging) {
+			tx.staged = 0
 		}
+	case o.large != pool.Buffer{}:
+		wr.Buf, wr.Region = o.large.Bytes()[:size], o.large.Region()
+	case last < 0 || size > SmallSize && tx.large.count > 0:
+		tx.starved = true
+		return nil, o
+	default:
+		o.small, tx.small = tx.small[last], tx.small[:last]
+		wr.Buf = o.small[:min(size, SmallSize)]
 	}
-	last := len(tx.small) - 1
-	if last < 0 || size > SmallSize && tx.large.count > 0 {
-		return nil, nil, op{}
-	}
-	b := tx.small[last]
-	tx.small = tx.small[:last]
-	return b[:min(size, SmallSize)], l.reserved.Region(), op{small: b}
+	tx.batch = append(tx.batch, wr)
+	return &tx.batch[len(tx.batch)-1], o
 }
 
 func (l *Link) largeSendBuffer() pool.Buffer {
@@ -216,13 +206,11 @@ func (l *Link) largeSendBuffer() pool.Buffer {
 }
 
 // Lend returns a registered buffer for the caller to fill from HeaderSize on, and then
-// pass to SendInPlace or release. It has none if the pool has none, or if the provider
-// copies large frames anyway.
+// pass to SendInPlace or release. It has none if the pool has none.
 func (l *Link) Lend() (pool.Buffer, bool) {
-	if l.state != working || l.tx.inline >= LargeSize {
+	if l.state != working {
 		return pool.Buffer{}, false
 	}
-	l.trimDue = true // which ends a refusal
 	b := l.largeSendBuffer()
 	if b == (pool.Buffer{}) {
 		return b, false
@@ -231,53 +219,52 @@ func (l *Link) Lend() (pool.Buffer, bool) {
 	return b, true
 }
 
-// FitsInPlace reports whether the peer's next receive can be expected to hold n bytes.
-func (l *Link) FitsInPlace(n int) bool {
-	largeComing := l.tx.peerLargeMap != 0 && (l.credits.available() == 0 || l.nextIsLarge())
-	return HeaderSize+n <= l.tx.peerSmall || largeComing && HeaderSize+n <= l.tx.peerLarge
-}
-
 // SendInPlace is like Send for the first n bytes of a lent buffer, without a copy.
 // If they can go now, in one frame, it takes the buffer.
-func (l *Link) SendInPlace(s Signals, b pool.Buffer, n int) bool {
-	if HeaderSize+n > l.room() {
+func (l *Link) SendInPlace(offset uint64, b pool.Buffer, n int) bool {
+	tx := &l.tx
+	if l.credits.available() == 0 || !l.canPost() || HeaderSize+n > tx.room() {
 		return false
 	}
-	l.Counters.SentInPlace++
-	l.setBorrowed(&l.tx.large, l.tx.large.count+1)
-	l.SentBulk()
-	l.tx.batch = append(l.tx.batch, verbs.SendWR{Op: verbs.OpSend, Buf: b.Bytes()[:HeaderSize+n], Region: b.Region()})
-	l.seal(s, true, &op{large: b})
+	l.setBorrowed(&tx.large, tx.large.count+1)
+	l.sentBulk()
+	tx.batch = append(tx.batch, verbs.SendWR{Op: verbs.OpSend, Buf: b.Bytes()[:HeaderSize+n], Region: b.Region()})
+	l.seal(&tx.batch[len(tx.batch)-1], 0, offset, op{large: b})
 	return true
 }
 
-// seal spends a credit and a slot on the last frame of the batch, and writes its header.
-func (l *Link) seal(s Signals, whole bool, o *op) {
-	tx, flags := &l.tx, s.Flags
-	wr := &tx.batch[len(tx.batch)-1]
-	if whole {
-		flags |= s.IfWhole
-	}
+// seal spends a slot on a frame, and as a rule a credit, and writes its header.
+func (l *Link) seal(wr *verbs.SendWR, flags Flags, offset uint64, o op) {
+	tx, k := &l.tx, &l.kept
 	if l.rx.shrink {
 		flags, l.rx.shrink = flags|flagShrink, false
 	}
-	header{flags, l.credits.spend(), s.Window, l.rx.largeMap}.put(wr.Buf)
-	tx.padding, tx.stalled = max(0, tx.padding-1), false
-	tx.opening.sent()
-	wr.ID = unsignalledID
-	if l.kept.frames != nil {
-		l.keep(wr, o)
+	header{flags, l.credits.send(flags&flagCredit != 0), offset, l.rx.largeMap}.put(wr.Buf)
+	switch {
+	case flags&flagProbe != 0:
+		k.keep(nil, false)
+	case flags&flagCredit == 0:
+		k.keep(wr.Buf[HeaderSize:], o.large != pool.Buffer{})
 	}
-	// Soft-iWARP may still read a buffer after a later send has completed. Delivered needs
-	// the completion of any frame that may be the last.
-	mayBeLast := l.shared == nil && (tx.finishing || l.credits.available() <= l.credits.floor)
-	o.covers = tx.slots.take(wr.Op != verbs.OpSendInline || mayBeLast)
-	if o.covers > 0 {
-		l.signal(wr, *o)
+	tx.peerLargeMap &^= 1 << (tx.next % 64)
+	tx.next++
+	if tx.padding--; tx.padding < 0 || tx.peerLargeMap == 0 {
+		tx.padding = 0
+	}
+	// Soft-iWARP may still read a buffer after a later send has completed. A link with no READ has
+	// only completions to confirm its frames by.
+	wr.ID, o.frames = unsignalledID, k.sent
+	if o.covers = tx.slots.take(wr.Op != verbs.OpSendInline || flags&FlagEnd != 0 || !l.CanTransfer()); o.covers > 0 {
+		l.signal(wr, o)
+		if l.completionsConfirm() {
+			k.asked = k.sent
+		}
 	}
 	l.Counters.FramesSent++
 	race.Sending()
 }
+
+func (l *Link) completionsConfirm() bool { return !l.limits.IWARP || !l.CanTransfer() }
 
 // signal asks for wr's completion, and files o under its id.
 func (l *Link) signal(wr *verbs.SendWR, o op) {
@@ -291,7 +278,6 @@ func (l *Link) signal(wr *verbs.SendWR, o op) {
 	o.busy = true
 	tx.ops[index] = o
 	wr.ID, wr.Signal = uint64(index), true
-	l.needsPoll = true
 }
 
 // sent handles a completion of the send queue.
@@ -305,6 +291,7 @@ func (l *Link) sent(c *verbs.Completion) {
 		}
 		return
 	}
+	l.Counters.Completed++
 	o := tx.ops[c.ID]
 	tx.ops[c.ID] = op{}
 	tx.freeOps = append(tx.freeOps, int(c.ID))
@@ -314,8 +301,11 @@ func (l *Link) sent(c *verbs.Completion) {
 	}
 	if c.Status != verbs.Success {
 		l.failed(c, "a SEND", verbs.OpSend)
+	} else if l.completionsConfirm() {
+		l.kept.confirm(o.frames)
 	}
 	tx.slots.completed(o.covers)
+	tx.starved = false
 	switch {
 	case o.small != nil:
 		tx.small = append(tx.small, o.small)

@@ -1,6 +1,8 @@
 package link
 
 import (
+	"net"
+	"sync"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -10,42 +12,61 @@ import (
 // reapTimeout bounds the wait for flushes, which some devices never deliver.
 const reapTimeout = 20 * time.Millisecond
 
-// Remains are the queues and buffers of a stopped link. Freeing them can block in
-// the kernel, so one goroutine does it with no lock held: Disconnect, close any
-// windows, Destroy.
+// Remains are the queues and buffers of a stopped link.
 type Remains struct {
 	ep      verbs.Endpoint
-	qp      verbs.QP
 	pool    *pool.Pool
 	buffers []pool.Buffer // some are zero
-	// outstanding counts the work that is still to complete.
-	outstanding int
 }
 
-// Disconnect tells the peer, fails the QP and polls what that flushes.
-func (r *Remains) Disconnect() {
-	r.ep.Disconnect()
-	var completions [16]verbs.Completion
-	deadline, pause := time.Now().Add(reapTimeout), 20*time.Microsecond
-	for r.outstanding > 0 && time.Now().Before(deadline) {
-		n, _, err := r.qp.Poll(completions[:])
-		if err != nil {
-			return
+// Stop tells the peer, fails the QP, and only then takes the frames that have arrived. In the
+// other order the device could confirm a frame that nobody takes.
+//
+// It can block in the kernel, so it takes mu, the owner's lock, only for its steps that do not.
+// The link must have been lost, and nobody else may Poll or Arm.
+func (l *Link) Stop(mu sync.Locker) *Remains {
+	l.ep.Disconnect()
+	mu.Lock()
+	defer mu.Unlock()
+	l.Lose(net.ErrClosed)
+	deadline := time.Now().Add(reapTimeout)
+	for pause := 20 * time.Microsecond; ; {
+		if l.Poll() {
+			continue
 		}
-		for _, c := range completions[:n] {
-			if c.ID != unsignalledID {
-				r.outstanding--
-			}
+		if l.rx.outstanding+len(l.tx.ops)-len(l.tx.freeOps) <= 0 || time.Now().After(deadline) {
+			break
 		}
-		if n == 0 {
-			time.Sleep(pause)
-			pause *= 2
-		}
+		mu.Unlock()
+		time.Sleep(pause)
+		pause *= 2
+		mu.Lock()
 	}
+
+	r := &Remains{ep: l.ep, pool: l.pool, buffers: append(l.tx.spare, l.reserved)}
+	// The link's own tables say what it holds, since completions may be lost.
+	for _, slot := range l.rx.slots {
+		r.buffers = append(r.buffers, slot.large)
+	}
+	for _, o := range l.tx.ops {
+		r.buffers = append(r.buffers, o.large)
+	}
+	for _, f := range l.kept.frames {
+		r.buffers = append(r.buffers, f.large)
+	}
+	l.setBorrowed(&l.rx.large, 0)
+	l.setBorrowed(&l.tx.large, 0)
+	l.state, l.rx = stopped, receiver{held: l.rx.copyOut()}
+	l.tx, l.transfers, l.kept, l.reserved = sender{}, transfers{}, keeper{}, pool.Buffer{}
+	return r
 }
 
-// Destroy frees the queues and releases the buffers. If it fails, the device may
-// still write to any memory that was posted, so the buffers stay out of the pool.
+// Stopped reports whether Stop has returned.
+func (l *Link) Stopped() bool { return l.state == stopped }
+
+// Destroy frees the queues and releases the buffers, once all windows are closed. It can block
+// in the kernel. If it fails, the device may still write to any memory that was posted, so the
+// buffers stay out of the pool.
 func (r *Remains) Destroy() error {
 	if err := r.ep.Destroy(); err != nil {
 		return err

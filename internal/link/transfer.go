@@ -14,8 +14,11 @@ const readPieceSize = 256 << 10
 type transfers struct {
 	// free counts the slots, and reading the READs in flight, up to readDepth.
 	free, reading, readDepth int
-	// reads and windows hold those that have something to post, and finished those for Finished.
-	reads, windows, finished fifo.Queue[*Transfer]
+	// reads and windows hold those that have something to post.
+	reads, windows fifo.Queue[*Transfer]
+	// confirmation is Confirm's, which is in use while confirming.
+	confirmation Transfer
+	confirming   bool
 }
 
 // A Transfer is a READ, which goes in pieces, or the bind or invalidation of a window.
@@ -23,15 +26,17 @@ type Transfer struct {
 	// Work is what is left to post.
 	Work     verbs.SendWR
 	inFlight int
-	// cancelled says that no more of Work is to be posted.
-	cancelled bool
+	// posted says that all of Work has been, and cancelled that no more is to be.
+	posted, cancelled bool
+	// confirms, if not zero, counts the frames that had been sent before it.
+	confirms uint64
 }
 
-// Idle reports whether the device has none of the transfer's pieces.
-func (t *Transfer) Idle() bool { return t.inFlight == 0 }
+// Done reports whether the device has finished with the transfer, and has done all of it that
+// was not cancelled. One that fails loses the link, and is never done.
+func (t *Transfer) Done() bool { return t.inFlight == 0 && (t.cancelled || t.posted) }
 
-// Cancel leaves the rest of the transfer unposted. Unless it is Idle, Finished still
-// returns it.
+// Cancel leaves the rest of the transfer unposted.
 func (t *Transfer) Cancel() { t.cancelled = true }
 
 // CanTransfer reports whether the link has slots for READs and binds.
@@ -46,19 +51,10 @@ func (l *Link) Begin(t *Transfer) {
 	}
 }
 
-// Finished returns a transfer whose last piece has succeeded, or nil. One that fails
-// loses the link, and is never returned.
-func (l *Link) Finished() *Transfer {
-	if l.transfers.finished.Len() == 0 {
-		return nil
-	}
-	return l.transfers.finished.Pop()
-}
-
 // startTransfers takes the windows first, and then the READs in turn, one piece each.
 func (l *Link) startTransfers() {
 	ts := &l.transfers
-	for ts.free > 0 && l.tx.opening.maySend() && l.state == working {
+	for ts.free > 0 && l.state == working {
 		var t *Transfer
 		switch {
 		case ts.windows.Len() > 0:
@@ -82,7 +78,7 @@ func (l *Link) startPiece(t *Transfer) {
 	}
 	t.Work.Buf = t.Work.Buf[len(wr.Buf):]
 	t.Work.RemoteAddr += uint64(len(wr.Buf))
-	if len(t.Work.Buf) > 0 {
+	if t.posted = len(t.Work.Buf) == 0; !t.posted {
 		ts.reads.Push(t)
 	}
 	t.inFlight++
@@ -103,8 +99,9 @@ func (l *Link) transferred(t *Transfer, c *verbs.Completion) {
 		l.transfers.reading--
 	}
 	t.inFlight--
-	if t.inFlight == 0 && (len(t.Work.Buf) == 0 || t.cancelled) {
-		race.Received()
-		l.transfers.finished.Push(t)
+	if t.confirms != 0 {
+		l.transfers.confirming = false
+		l.kept.confirm(t.confirms)
 	}
+	race.Received()
 }

@@ -49,7 +49,6 @@ func (e *endpoint) Device() verbs.Device          { return device{e.provider} }
 func (e *endpoint) Port() (verbs.PortInfo, error) { return devicePort, nil }
 func (e *endpoint) LocalAddr() netip.AddrPort     { return e.local }
 func (e *endpoint) RemoteAddr() netip.AddrPort    { return e.remote }
-func (e *endpoint) Stranger() error               { return nil }
 
 // Cut makes the path of ep lose everything in both directions, for good, and reports
 // false if ep is another provider's. Work that either end posts from now on completes

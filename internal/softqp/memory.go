@@ -161,6 +161,9 @@ func (q *qp) invalidate(wr *verbs.SendWR) verbs.Status {
 // readable returns the size bytes at addr, if key lets the peer of this QP read them.
 func (q *qp) readable(key uint32, addr uint64, size int) ([]byte, bool) {
 	p := q.endpoint.provider
+	if size == 0 { // a device checks no key then
+		return nil, true
+	}
 	var mem []byte
 	if r := p.regions[key>>indexShift]; r != nil && r.RKey == key && r.Access&verbs.RemoteRead != 0 {
 		mem = r.Mem

@@ -13,7 +13,7 @@ import (
 
 var (
 	errOverrun = errors.New("the completion queue overran")
-	errAccess  = verbs.PeerFault(errors.New("the peer tried to reach memory that was not exposed to it"))
+	errAccess  = errors.New("the peer tried to reach memory that was not exposed to it")
 )
 
 type qp struct {

@@ -1,5 +1,5 @@
-// Package verbs is the interface between Sluice and its two providers,
-// internal/ibv and internal/shm.
+// Package verbs is the interface between Sluice and RDMA devices. Package ibv provides it, and
+// for tests package softqp.
 //
 // It promises no more than the strictest real device does. Code above it reads
 // a device's Limits and never asks which provider it has.
@@ -8,9 +8,7 @@ package verbs
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
-	"syscall"
 )
 
 // A Provider finds devices and makes endpoints. Any of its methods may hang on
@@ -60,9 +58,6 @@ type Endpoint interface {
 	Port() (PortInfo, error)
 	LocalAddr() netip.AddrPort
 	RemoteAddr() netip.AddrPort
-	// Stranger says why the peer is to be used only once a tie has shown who it is, or
-	// returns nil. Only a provider that was opened for ties makes such endpoints.
-	Stranger() error
 
 	// CreateCQ creates the CQ and returns the depth that was granted.
 	CreateCQ(depth int) (int, error)
@@ -102,9 +97,6 @@ type ConnParams struct {
 	Private []byte
 	// ReadDepth is the number of READs in flight, in each direction.
 	ReadDepth int
-	// Expendable says that the connection would outlive this path, so that a failure is
-	// better reported early than surely. It is not sent to the peer.
-	Expendable bool
 }
 
 // EventKind says what happened to a connection.
@@ -138,15 +130,4 @@ var ErrExcluded = errors.New("excluded by the choice of RDMA devices (Config.Dev
 var ErrStale = errors.New("the peer still held a stale connection")
 
 // ErrDisconnected is the cause that goes with Disconnected.
-var ErrDisconnected = errors.New("the peer disconnected without an orderly close; its process may have exited")
-
-// An OtherUser is a reason that Endpoint.Stranger gives.
-type OtherUser struct{ Own, Peer int }
-
-func (u OtherUser) Error() string {
-	return fmt.Sprintf("%v: the peer runs as uid %d and this process as uid %d; shm joins two users only in a connection that is tied, on the network \"tcp\" or \"sluice\"",
-		syscall.EACCES, u.Peer, u.Own)
-}
-
-// Unwrap returns syscall.EACCES.
-func (OtherUser) Unwrap() error { return syscall.EACCES }
+var ErrDisconnected = errors.New("the peer disconnected")

@@ -46,30 +46,6 @@ type Channel interface {
 	Interrupt()
 }
 
-// A SharedMemory is a QP whose work the two libraries do themselves, in memory that
-// both have mapped. It shows each message in Completion.View, so a RecvWR needs no
-// buffer. The caller serialises these methods with Post.
-type SharedMemory interface {
-	QP
-	// Heartbeat shows the peer that this process runs, without waking it. It returns
-	// a number that changes with each call at the peer.
-	Heartbeat() uint32
-	// CopyWindow makes an open window serve a copy of its bytes from now on.
-	CopyWindow(*Window)
-	// AbandonReads makes the posted READs into dst drop their bytes. They still complete.
-	AbandonReads(dst []byte)
-	// Holds reports whether a message of size bytes, posted now, would be in the shared memory
-	// at once. If not, Poll is busy when that may have changed.
-	Holds(size int) bool
-	// Wills returns an area for each end to write in, which the other reads after the
-	// disconnect. An area whose first word is zero holds nothing.
-	Wills() (own, peer []byte)
-	// Trim gives back the memory that a burst took, as far as the peer has read it. A busy
-	// QP keeps enough for one message at a time. NeedsTrim reports whether any is left.
-	Trim(busy bool)
-	NeedsTrim() bool
-}
-
 // A Window lets the peer of one QP read one range.
 type Window struct {
 	// Key is what the peer presents, once the window is bound.
@@ -82,8 +58,7 @@ type Window struct {
 // low byte. The rest names the window.
 func (w *Window) NextKey() { w.Key = w.Key&^0xff | (w.Key+1)&0xff }
 
-// A RecvWR hands a buffer to the receive queue. Receives complete in order. On
-// SharedMemory, one without a buffer takes a message of any size.
+// A RecvWR hands a buffer to the receive queue. Receives complete in order.
 type RecvWR struct {
 	ID     uint64
 	Buf    []byte
@@ -96,11 +71,11 @@ type Op uint8
 const (
 	// OpSend sends Buf.
 	OpSend Op = iota
-	// OpSendInline sends Buf followed by Tail, and asks that they be copied during the
-	// post. A device that Pins takes no Tail, and may ignore the request: give it a Region,
-	// and leave Buf alone until the slot is free.
+	// OpSendInline sends Buf, and asks that it be copied during the post. A device may ignore
+	// the request: give it a Region, and leave Buf alone until the slot is free.
 	OpSendInline
-	// OpRead fills Buf from the peer's memory at RemoteAddr.
+	// OpRead fills Buf from the peer's memory at RemoteAddr. With an empty Buf it needs no key,
+	// and completes once the peer's device has all that was sent before it.
 	OpRead
 	// OpBind binds Window to Buf, for reading only.
 	OpBind
@@ -118,7 +93,7 @@ type SendWR struct {
 	Signal     bool
 	RemoteKey  uint32
 	RemoteAddr uint64
-	Buf, Tail  []byte
+	Buf        []byte
 	Region     *Region
 	Window     *Window
 }
@@ -131,8 +106,4 @@ type Completion struct {
 	Vendor uint32
 	// Size is the length of a received message.
 	Size int
-	// View, if not nil, holds a received message in place of the posted buffer,
-	// which saves a provider that is not a DMA engine one copy. The peer can
-	// still write to it. Each later RecvWR that is posted ends the oldest view.
-	View []byte
 }

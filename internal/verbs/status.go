@@ -1,9 +1,6 @@
 package verbs
 
-import (
-	"errors"
-	"strconv"
-)
+import "strconv"
 
 // Status is the outcome of a work request, numbered as libibverbs does.
 type Status uint8
@@ -72,22 +69,3 @@ func (s Status) LikelyCause(op Op) string {
 	}
 	return deviceFault
 }
-
-// PeerFault reports whether the status means that one of the two ends broke the rules, and
-// not that the path between them failed.
-func (s Status) PeerFault(op Op) bool {
-	if s == RNRRetryExceeded {
-		return op != OpRead
-	}
-	return s == LocalLengthError || s == LocalAccessError || s == RemoteInvalid || s == RemoteAccessError
-}
-
-// ErrPeerFault is matched by the cause of a loss that another path would not mend.
-var ErrPeerFault = errors.New("the peer broke the rules")
-
-// PeerFault returns err as an error that matches ErrPeerFault.
-func PeerFault(err error) error { return peerFault{err} }
-
-type peerFault struct{ error }
-
-func (peerFault) Is(target error) bool { return target == ErrPeerFault }
