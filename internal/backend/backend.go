@@ -1,27 +1,21 @@
-// Package backend names the providers and the pool that a dial or a listener
+// Package backend names the provider and the pool that a dial or a listener
 // uses, and lets tests replace them without a public name.
 package backend
 
 import (
-	"cmp"
-
 	"github.com/sluice-rdma/sluice/internal/ibv"
 	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/shm"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// A Set is a provider for each transport, and a pool. A nil field means the default.
+// A Set is a provider and a pool. A nil field means the default.
 type Set struct {
-	RDMA, SHM verbs.Provider
-	Pool      *pool.Pool
+	RDMA verbs.Provider
+	Pool *pool.Pool
 	// Loopback says that RDMA is a stand-in, which can be used on loopback addresses.
 	Loopback bool
-}
-
-// Or returns s with its nil fields taken from other.
-func (s Set) Or(other Set) Set {
-	return Set{RDMA: cmp.Or(s.RDMA, other.RDMA), SHM: cmp.Or(s.SHM, other.SHM), Pool: cmp.Or(s.Pool, other.Pool), Loopback: s.Loopback}
+	// Messages says that the connections are package cm's, which must not meet a byte stream's.
+	Messages bool
 }
 
 // OpenRDMA returns the provider of the rdma transport.
@@ -30,22 +24,6 @@ func (s Set) OpenRDMA(options verbs.Options) (verbs.Provider, error) {
 		return s.RDMA, nil
 	}
 	return ibv.Open(options)
-}
-
-// OpenSHM returns the provider of the shm transport.
-func (s Set) OpenSHM() (verbs.Provider, error) {
-	if s.SHM != nil {
-		return s.SHM, nil
-	}
-	return shm.Open()
-}
-
-// OpenSHMForTies is OpenSHM for connections that will be tied, which may have another user as their peer.
-func (s Set) OpenSHMForTies() (verbs.Provider, error) {
-	if s.SHM != nil {
-		return s.SHM, nil
-	}
-	return shm.OpenForTies()
 }
 
 // MemoryPool returns the pool that connections take their buffers from.

@@ -104,3 +104,11 @@ func readAckTimeout(field time.Duration) (time.Duration, error) {
 	}
 	return timeout, nil
 }
+
+// InRange checks a setting.
+func InRange(name string, value, least, most int) error {
+	if value < least || value > most {
+		return fmt.Errorf("invalid %s %d: use %d to %d, or zero for the default", name, value, least, most)
+	}
+	return nil
+}

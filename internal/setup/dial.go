@@ -10,13 +10,13 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/sluice-rdma/sluice/internal/link"
 	"github.com/sluice-rdma/sluice/internal/probe"
 	"github.com/sluice-rdma/sluice/internal/verbs"
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
-// working holds the last providers whose dial found a good port: one for each transport
-// and set of options. Their next dial skips the probe of all devices, which takes milliseconds.
+// working holds the last providers that had a good port: one for each
+// set of options. Their next dial skips the probe of all devices, which takes milliseconds.
 var working struct {
 	// mu guards providers, whose newest is the last.
 	mu        sync.Mutex
@@ -57,17 +57,25 @@ var (
 	errUnanswered = unanswered(fmt.Sprintf("no answer within %v", handshakeTimeout))
 )
 
-// Dial connects to remote. It returns once the listener's library has accepted,
-// whether or not its application has.
+// CheckHost says why this host has no port that can carry traffic. Call it before Dial, because on
+// a port that is not active, resolving only times out.
+func CheckHost(ctx context.Context, cfg Config) error {
+	p, err := cfg.Open()
+	if err != nil || works(p) {
+		return err
+	}
+	err = probe.AnyUsable(ctx, p)
+	setWorks(p, err == nil)
+	return err
+}
+
+// Dial connects to remote. It returns once the listener has accepted.
 func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Path, err error) {
 	if err := cmp.Or(checkZone(remote.Addr()), checkZone(local.Addr())); err != nil {
 		return nil, err
 	}
-	if cfg.Provider == nil {
-		cfg.Provider, err = cfg.Open()
-		if err != nil {
-			return nil, err
-		}
+	if cfg.Provider, err = cfg.Open(); err != nil {
+		return nil, err
 	}
 	d := dial{Config: cfg, local: local, remote: remote}
 	path, source, err := d.try(ctx)
@@ -95,9 +103,6 @@ func (d dial) try(ctx context.Context) (_ *Path, source netip.Addr, err error) {
 		return nil, source, err
 	}
 	source = prepared.Link.Endpoint().LocalAddr().Addr()
-	if d.Requesting != nil {
-		d.Requesting()
-	}
 	path, err := bounded(ctx, errUnanswered, prepared.connect)
 	return path, source, err
 }
@@ -135,38 +140,20 @@ func (d dial) prepare(ctx context.Context) (*Path, error) {
 	if err != nil {
 		return nil, err
 	}
-	var path *Path
-	bond, err := d.bond(ep)
-	if err == nil {
-		path, err = newPath(ep, &d.Config, cmp.Or(d.mtu, mtuOf(port)))
-	}
+	path, err := newPath(ep, &d.Config, cmp.Or(d.mtu, mtuOf(port)))
 	if err != nil {
 		_ = ep.Destroy() // nothing was posted
 		return nil, err
 	}
-	path.Dialer, path.Own.Bond = true, bond
+	path.Dialer, path.Own.Claim = true, d.Claim(ep.LocalAddr(), ep.RemoteAddr())
 	return path, nil
 }
 
-func (d dial) bond(ep verbs.Endpoint) (Bond, error) {
-	if d.Bond == nil {
-		return Bond{}, ep.Stranger()
-	}
-	return d.Bond(ep)
-}
-
-// resolve looks at the ports first, because on a port that is not active,
-// resolving only times out.
 func (d dial) resolve(ctx context.Context) (_ verbs.Endpoint, port verbs.PortInfo, err error) {
-	if !works(d.Provider) {
-		if err := probe.AnyUsable(ctx, d.Provider); err != nil {
-			return nil, port, err
-		}
-	}
 	ep, err := d.Provider.Resolve(ctx, d.local, d.remote)
 	if errors.Is(err, syscall.EHOSTUNREACH) {
-		setWorks(d.Provider, false)
 		if problems := probe.Problems(ctx, d.Provider); problems != nil {
+			setWorks(d.Provider, false)
 			err = fmt.Errorf("%w; also, %w", err, problems)
 		}
 	}
@@ -174,9 +161,8 @@ func (d dial) resolve(ctx context.Context) (_ verbs.Endpoint, port verbs.PortInf
 		return nil, port, err
 	}
 	port, err = ep.Port()
-	err = d.checkPort(port, err)
-	setWorks(d.Provider, err == nil)
-	if err != nil {
+	if err = d.checkPort(port, err); err != nil {
+		setWorks(d.Provider, errors.Is(err, ErrIWARP))
 		_ = ep.Destroy()
 		return nil, port, err
 	}
@@ -187,9 +173,6 @@ func (d dial) resolve(ctx context.Context) (_ verbs.Endpoint, port verbs.PortInf
 func (p *Path) connect(ctx context.Context) (*Path, error) {
 	if err := p.request(ctx); err != nil {
 		p.Abort()
-		if stranger := p.Link.Endpoint().Stranger(); stranger != nil && !errors.Is(err, ErrRefusedBySluice) && ctx.Err() == nil {
-			return nil, stranger // a listener that cannot tie hangs up on another user
-		}
 		return nil, err
 	}
 	return p, nil
@@ -218,16 +201,16 @@ func (p *Path) request(ctx context.Context) error {
 	case verbs.Unreachable:
 		return unanswered(ev.Err.Error())
 	default:
-		return link.Reset(ev.Err)
+		return wire.Reset(ev.Err)
 	}
 	h, err := parseHello(ev.Private)
 	if err == nil {
-		_, err = h.check(p.Own.version())
+		_, err = h.check()
 	}
 	if err != nil {
 		return fmt.Errorf("%w: %w", syscall.ECONNREFUSED, err)
 	}
 	p.Peer = h.Offer
-	p.Link.Start(p.Peer.Link, true)
+	p.Link.Start(p.Peer.Link)
 	return nil
 }

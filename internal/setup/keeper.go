@@ -32,7 +32,7 @@ const (
 
 var errHung = slowHost("the RDMA stack does not answer")
 
-// A Keeper keeps one address bound on one transport until Close. Whenever it does not
+// A Keeper keeps one address bound on RDMA until Close. Whenever it does not
 // hold what it should, for whatever reason, it binds again.
 type Keeper struct {
 	family   Family
@@ -57,6 +57,7 @@ type Keeper struct {
 	held map[netip.Addr]*binding
 	// survey finds the addresses under a wildcard. It is nil until it is needed, and after a change.
 	survey *survey
+	found  []netip.Addr
 }
 
 // Keep starts a Keeper, and returns the error of its first try with it: the caller either
@@ -83,18 +84,6 @@ func Keep(ctx context.Context, addr netip.AddrPort, family Family, cfg Config, a
 	}
 	k.release()
 	return nil, ctx.Err()
-}
-
-// Listen is Keep for a caller that has nothing else to listen on: the first try must succeed.
-func Listen(ctx context.Context, addr netip.AddrPort, family Family, cfg Config, a Acceptor) (*Keeper, error) {
-	k, err := Keep(ctx, addr, family, cfg, a)
-	if err == nil {
-		return k, nil
-	}
-	if k != nil {
-		k.Close()
-	}
-	return nil, err
 }
 
 // Addr returns the address. Its port is chosen by the first bind, if it was zero.
@@ -238,7 +227,7 @@ func (k *Keeper) glance() (changed bool) {
 		k.drop(func(*binding) bool { return true })
 		changed = true
 	}
-	if k.cfg.RDMA && k.cfg.Provider != nil {
+	if k.cfg.Provider != nil {
 		now.devices, _ = k.cfg.Provider.Devices() // reconcile reports the failure
 		slices.Sort(now.devices)
 	}

@@ -15,49 +15,25 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// An Acceptor takes what a Keeper produces. Its methods must not block.
+// An Acceptor takes what a Keeper produces.
 type Acceptor interface {
-	// Admit takes a place in the backlog for a valid request. It fails with ErrBacklog,
-	// ErrNoTie, ErrUntied or ErrNoSession.
+	// Admit judges a valid request. Its error is a Refusal. It may block.
 	Admit(Request) (Admission, error)
-	// Refused reports a request that came to nothing.
+	// Refused reports a request that came to nothing. It must not block.
 	Refused(peer netip.AddrPort, err error)
 }
 
 // A Request is what an Acceptor is asked about.
 type Request struct {
 	Local, Remote netip.AddrPort
-	Bond          Bond
-	// Stranger is as in verbs.Endpoint.
-	Stranger error
+	Claim         Claim
 }
 
-// An Admission is the answer to a Request. One of its functions is called, and possibly
-// after the Keeper has closed, because that does not wait for a driver.
+// An Admission is the answer to a Request. Established may be called after the Keeper has
+// closed, because that does not wait for a driver.
 type Admission struct {
-	Bond        Bond
+	Claim       Claim
 	Established func(*Path)
-	Failed      func()
-}
-
-// The reasons that an Acceptor has to refuse.
-var (
-	ErrBacklog   = errors.New("the backlog is full; call Accept sooner or raise Backlog")
-	ErrNoTie     = errors.New("the dialer needs a tie, and this listener has no TCP port")
-	ErrUntied    = errors.New("this listener takes only connections that are tied to TCP")
-	ErrNoSession = errors.New("the listener has no connection that this path could belong to")
-)
-
-func refusalFor(err error) refusal {
-	switch {
-	case errors.Is(err, ErrNoTie):
-		return refusedNoTie
-	case errors.Is(err, ErrUntied):
-		return refusedUntied
-	case errors.Is(err, ErrNoSession):
-		return refusedJoin
-	}
-	return refusedBacklog
 }
 
 // A binding is one bound address. It answers requests by itself, each on a goroutine of
@@ -169,9 +145,7 @@ func (h *handler) Request(ep verbs.Endpoint, params verbs.ConnParams) {
 	go l.answer(ep, params)
 }
 
-func (l *binding) version() uint8 { return Offer{Messages: l.cfg.Messages}.version() }
-
-func (l *binding) reject(ep verbs.Endpoint, why refusal) { rejectWith(ep, why.encode(l.version())) }
+func (l *binding) reject(ep verbs.Endpoint, why Refusal) { rejectWith(ep, why.encode(0)) }
 
 func rejectWith(ep verbs.Endpoint, private []byte) {
 	_ = ep.Reject(private) // the peer may be gone
@@ -195,7 +169,7 @@ func (l *binding) answer(ep verbs.Endpoint, params verbs.ConnParams) {
 	why := refusedInvalid
 	h, err := parseHello(params.Private)
 	if err == nil {
-		why, err = h.check(l.version())
+		why, err = h.check()
 	}
 	// A port that cannot be asked fails below, if it matters.
 	port, _ := ep.Port()
@@ -204,63 +178,48 @@ func (l *binding) answer(ep verbs.Endpoint, params verbs.ConnParams) {
 	}
 	var admission Admission
 	if err == nil {
-		admission, err = l.acceptor.Admit(Request{local, peer, h.Bond, ep.Stranger()})
-		why = refusalFor(err)
+		admission, err = l.acceptor.Admit(Request{local, peer, h.Claim})
+		why, _ = errors.AsType[Refusal](err)
 	}
 	if err != nil {
-		l.acceptor.Refused(peer, err)
-		rejectWith(ep, why.encodeWithMTU(l.version(), mtuOf(port)))
+		if why != Expected {
+			l.acceptor.Refused(peer, err)
+		}
+		rejectWith(ep, why.encode(mtuOf(port)))
 		return
 	}
-	failed := func(err error) {
-		admission.Failed()
-		l.acceptor.Refused(peer, err)
-	}
-	var reply []byte
-	if l.cfg.Screen != nil {
-		reply, err = l.cfg.Screen(peer, h.Messages.Data)
-	}
-	if err != nil {
-		failed(err)
-		rejectWith(ep, encodeReason(err.Error()))
-		return
-	}
-
 	path, err := newPath(ep, &l.cfg, mtuOf(port))
 	if err != nil {
 		why = refusedDevice
 		if errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM) {
 			why = refusedMemory
 		}
-		failed(err)
+		l.acceptor.Refused(peer, err)
 		l.reject(ep, why)
 		return
 	}
 	// Both directions use one depth, which neither the handshake nor the fabric may exceed.
 	depth := min(path.Own.Link.ReadDepth, h.Link.ReadDepth, max(1, params.ReadDepth))
-	path.Peer, path.Own.Bond = h.Offer, admission.Bond
+	path.Peer, path.Own.Claim = h.Offer, admission.Claim
 	path.Own.Link.ReadDepth, path.Peer.Link.ReadDepth = depth, depth
-	if reply != nil {
-		path.Own.Messages.Data = reply
-	}
 	if err := l.accept(path); err != nil {
 		path.Abort()
-		failed(err)
+		l.acceptor.Refused(peer, err)
 		return
 	}
-	path.Link.Start(path.Peer.Link, false)
+	path.Link.Start(path.Peer.Link)
 	admission.Established(path)
 }
 
 func (l *binding) accept(path *Path) error {
 	ep := path.Link.Endpoint()
 	if err := path.Link.Err(); err != nil {
-		_ = ep.Reject(refusedDevice.encode(l.version()))
+		_ = ep.Reject(refusedDevice.encode(0))
 		return err
 	}
 	select {
 	case <-l.closing:
-		_ = ep.Reject(refusedClosing.encode(l.version()))
+		_ = ep.Reject(refusedClosing.encode(0))
 		return net.ErrClosed
 	default:
 	}

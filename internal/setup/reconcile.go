@@ -44,7 +44,7 @@ func (k *Keeper) reconcile(ctx context.Context, changed bool) (serving bool, err
 	if err != nil {
 		return len(k.bindings()) > 0, err
 	}
-	k.drop(func(b *binding) bool { return !slices.Contains(wanted, b.ip) || changed && k.cfg.RDMA && b.moved() })
+	k.drop(func(b *binding) bool { return !slices.Contains(wanted, b.ip) || changed && b.moved() })
 
 	var failure, lasting error
 	for _, ip := range wanted {
@@ -69,7 +69,7 @@ func (k *Keeper) reconcile(ctx context.Context, changed bool) (serving bool, err
 // so it will do only if none must be left alone.
 func (k *Keeper) wanted(ctx context.Context) ([]netip.Addr, error) {
 	ip := k.Addr().Addr()
-	if ip.IsUnspecified() && k.cfg.RDMA && !k.byAddress {
+	if ip.IsUnspecified() && !k.byAddress {
 		k.byAddress = k.cfg.SomeDevices || k.cfg.NoIWARP && k.mayHaveIWARP(ctx)
 	}
 	if !k.byAddress {

@@ -1,18 +1,18 @@
-// Package setup makes paths: it resolves, connects, listens, accepts and rejects, with
+// Package setup makes links through rdma_cm: it resolves, connects, listens, accepts and rejects, with
 // Sluice's handshake in the private data.
 package setup
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/link"
 	"github.com/sluice-rdma/sluice/internal/probe"
-	"github.com/sluice-rdma/sluice/internal/tie"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -22,38 +22,18 @@ const handshakeTimeout = 15 * time.Second
 
 // Config is what one end brings to a connection.
 type Config struct {
-	// Provider comes from Open if it is nil. A Keeper calls that until it succeeds.
+	// Provider comes from Open, which a Keeper calls until it succeeds.
 	Provider verbs.Provider
 	Open     func() (verbs.Provider, error)
-	// RDMA says that devices and their addresses come and go, and SomeDevices that the
-	// provider leaves some devices alone.
-	RDMA, SomeDevices bool
-	Queues            link.Config
-	// Window is the number of bytes that the peer may send at first.
-	Window int
+	// SomeDevices says that the provider leaves some devices alone.
+	SomeDevices bool
+	Queues      link.Config
 	// NoIWARP refuses iWARP devices, which share TCP's ports.
 	NoIWARP bool
-	// Messages is nil for a byte stream.
-	Messages *Messages
-	// Screen, if set, is asked about each valid request for a message connection. It returns
-	// the data to answer with, or an error whose text is the reason for the dialer.
-	Screen func(peer netip.AddrPort, data []byte) ([]byte, error)
-	// Bond, if set, is asked by Dial what each request is to say, once it has an endpoint.
-	Bond func(verbs.Endpoint) (Bond, error)
-	// Requesting, if set, is called by Dial before each request: this host has done its part.
-	Requesting func()
+	// Claim is asked by Dial what each request is to say, once it knows the two addresses.
+	Claim func(local, remote netip.AddrPort) Claim
 	// Changed, if set, is told by a Keeper of each new value of Err after Keep has returned.
 	Changed func(addr netip.AddrPort, err error)
-}
-
-// On returns cfg with the provider of set for RDMA, or else for shared memory.
-func (cfg Config) On(set backend.Set, rdma bool, options verbs.Options) Config {
-	cfg.Open = set.OpenSHM
-	if rdma {
-		cfg.Open = func() (verbs.Provider, error) { return set.OpenRDMA(options) }
-		cfg.RDMA, cfg.SomeDevices = true, options.Devices != ""
-	}
-	return cfg
 }
 
 // A Path is an established link that no stream has moved to yet.
@@ -66,9 +46,6 @@ type Path struct {
 	outcome chan verbs.Event
 	// stirred gets a value after each event that comes while there is no handler.
 	stirred chan struct{}
-	// unsent is a note that waits for room, and opened says that one has gone.
-	unsent tie.Note
-	opened bool
 
 	// mu guards the fields below.
 	mu       sync.Mutex
@@ -85,12 +62,39 @@ func newPath(ep verbs.Endpoint, cfg *Config, mtu int) (*Path, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.Link, p.Own = l, Offer{Link: l.Params(), Window: cfg.Window, MTU: mtu, Messages: cfg.Messages.withToken(), Wills: l.SharedMemory() != nil}
+	p.Link, p.Own = l, Offer{Link: l.Params(), MTU: mtu}
 	return p, nil
 }
 
-// Wills reports whether the peer will look in shared memory for what this end could not send.
-func (p *Path) Wills() bool { return p.Own.Wills && p.Peer.Wills }
+// AwaitProbe waits for the dialer's first frame, or at the dialer, for the listener to Open.
+func (p *Path) AwaitProbe(ctx context.Context) error {
+	l, pause := p.Link, handshakeTimeout
+	if p.Dialer {
+		l.Probe()
+		if l.Endpoint().Device().Limits().IWARP {
+			pause = 50 * time.Millisecond
+		}
+	}
+	for {
+		l.Arm()
+		for l.Poll() && ctx.Err() == nil {
+		}
+		p.mu.Lock()
+		err := cmp.Or(l.Err(), p.lost, ctx.Err())
+		p.mu.Unlock()
+		if err != nil || l.PeerOpen() || !p.Dialer && l.Counters.FramesReceived > 0 {
+			return err
+		}
+		select {
+		case <-p.stirred:
+		case <-ctx.Done():
+		case <-time.After(pause):
+			if pause *= 2; p.Dialer {
+				l.Probe()
+			}
+		}
+	}
+}
 
 // Forward passes the link's events to h from now on. If the link has been lost already,
 // it says why.
@@ -103,9 +107,8 @@ func (p *Path) Forward(h verbs.Handler) error {
 
 // Abort ends a path that will not be started, and waits for its teardown.
 func (p *Path) Abort() {
-	remains := p.Link.Stop()
-	remains.Disconnect()
-	_ = remains.Destroy() // which keeps the buffers if it fails
+	p.Link.Lose(net.ErrClosed)
+	_ = p.Link.Stop(new(sync.Mutex)).Destroy() // which keeps the buffers if it fails
 }
 
 // A relay is the Path as its provider sees it.
@@ -148,7 +151,7 @@ func (r *relay) Event(ev verbs.Event) {
 }
 
 // ErrIWARP says that the device was refused because of Config.NoIWARP.
-var ErrIWARP = errors.New("the device is iWARP, which shares TCP's ports; use the network \"rdma\", or leave tcp out of the allowed transports")
+var ErrIWARP = errors.New("the device is iWARP, which shares TCP's ports; use the network \"sluice\" or \"rdma\" at both ends")
 
 func (cfg *Config) checkPort(port verbs.PortInfo, err error) error {
 	if err != nil {
@@ -161,7 +164,7 @@ func (cfg *Config) checkPort(port verbs.PortInfo, err error) error {
 }
 
 func (p *Path) params() verbs.ConnParams {
-	return verbs.ConnParams{Private: newHello(p.Own).encode(), ReadDepth: p.Own.Link.ReadDepth, Expendable: p.Own.Bond.Kind != Untied}
+	return verbs.ConnParams{Private: hello{Offer: p.Own}.encode(), ReadDepth: p.Own.Link.ReadDepth}
 }
 
 // detach runs f, which may hang in the kernel, and returns when it ends or ctx

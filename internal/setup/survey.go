@@ -9,24 +9,23 @@ import (
 )
 
 // surveyWait is how long Addrs waits for devices to answer.
-const surveyWait = time.Second
+const surveyWait = 3 * time.Second
 
 // A survey is one search for the host's addresses that have a usable RDMA port.
 type survey struct {
 	deadline time.Time
-	// found is set before done is closed.
-	found []netip.Addr
-	done  chan struct{}
+	done     chan struct{}
 }
 
 // Addrs returns where a dialer on another host could reach the Keeper now, IPv4 first. Only
 // a wildcard has to ask the devices, and it does so once after each change.
-func (k *Keeper) Addrs() (addrs []netip.AddrPort) {
+// Without wait it gives the last answer while they are asked.
+func (k *Keeper) Addrs(wait bool) (addrs []netip.AddrPort) {
 	held, port := k.bindings(), k.Addr().Port()
 	var ips []netip.Addr
 	for _, b := range held {
 		if b.ip.IsUnspecified() {
-			ips = append(ips, k.surveyed(b)...)
+			ips = append(ips, k.surveyed(b, wait)...)
 		} else if !hostaddr.Scoped(b.ip) {
 			ips = append(ips, b.ip)
 		}
@@ -38,25 +37,30 @@ func (k *Keeper) Addrs() (addrs []netip.AddrPort) {
 	return addrs
 }
 
-func (k *Keeper) surveyed(wildcard *binding) []netip.Addr {
+func (k *Keeper) surveyed(wildcard *binding, wait bool) []netip.Addr {
 	k.mu.Lock()
 	s := k.survey
 	if s == nil {
 		s = &survey{deadline: time.Now().Add(surveyWait), done: make(chan struct{})}
 		k.survey = s
-		go s.run(&wildcard.cfg, k.family)
+		go func() {
+			defer close(s.done)
+			found := usable(&wildcard.cfg, k.family)
+			k.mu.Lock()
+			defer k.mu.Unlock()
+			k.found = found
+		}()
 	}
 	k.mu.Unlock()
-	select {
-	case <-s.done:
-	case <-time.After(time.Until(s.deadline)):
+	if wait {
+		select {
+		case <-s.done:
+		case <-time.After(time.Until(s.deadline)):
+		}
 	}
-	select {
-	case <-s.done:
-		return s.found
-	default:
-		return nil
-	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.found
 }
 
 // forgetSurvey keeps one that is under way, so that a hung driver holds only one goroutine.
@@ -73,8 +77,7 @@ func (k *Keeper) forgetSurvey() {
 	}
 }
 
-func (s *survey) run(cfg *Config, family Family) {
-	defer close(s.done)
+func usable(cfg *Config, family Family) (found []netip.Addr) {
 	ips, _ := hostAddrs() // with none, dialers go on over TCP
 	for _, ip := range ips {
 		if ip.IsLoopback() || hostaddr.Scoped(ip) || !family.takes(ip) {
@@ -85,8 +88,9 @@ func (s *survey) run(cfg *Config, family Family) {
 			continue
 		}
 		if port, tied, err := trial.Port(); tied && cfg.checkPort(port, err) == nil {
-			s.found = append(s.found, ip)
+			found = append(found, ip)
 		}
 		_ = trial.Close()
 	}
+	return found
 }
