@@ -28,7 +28,7 @@ linters:
         source: '([=!]=|case) (io\.EOF|(unix|syscall)\.E[A-Z0-9]+)\b'
       # A switch is reported at its head, where the errnos of its cases do not show.
       - linters: [errorlint]
-        path: ^internal/(fdwatch|ibv|pool|shm)/
+        path: ^internal/(desk|fdwatch|ibv|pool|ring|socket)/
         text: switch on an error
 
 issues:

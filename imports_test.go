@@ -20,17 +20,18 @@ const module = "github.com/sluice-rdma/sluice"
 var layers = [][]string{
 	{"netpollconn", "rpc", "cm"},
 	{"conn", "rcqp"},
-	{"internal/engine"},
-	{"internal/poller", "internal/setup"},
-	{"internal/stream", "internal/message", "internal/tie"},
+	{"internal/message"},
+	{"internal/stream", "internal/desk"},
+	{"internal/rc"},
+	{"internal/setup"},
 	{"internal/link"},
 	{"mempool", "device"},
-	{"internal/remote"},
-	{"internal/backend"},
-	{"internal/pool", "internal/probe"},
-	{"internal/ibv", "internal/shm", "internal/socket"},
+	{"internal/remote", "internal/ring"},
+	{"internal/backend", "internal/path"},
+	{"internal/pool", "internal/probe", "internal/poller"},
+	{"internal/ibv", "internal/socket"},
 	{"internal/verbs"},
-	{"internal/coarse", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/race"},
+	{"internal/coarse", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/race", "internal/wire"},
 }
 
 // testSupport lists the packages that exist for tests. They may import any
@@ -39,9 +40,9 @@ var testSupport = []string{"internal/faulty", "internal/softqp", "internal/teste
 
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{
-	"rpc":         {"internal/engine", "internal/remote", "internal/coarse", "internal/fifo"},
-	"rcqp":        {"internal/engine", "internal/message"},
-	"netpollconn": {"internal/engine", "internal/pool", "internal/fifo"},
+	"rpc":         {"internal/stream", "internal/rc", "internal/remote", "internal/coarse", "internal/fifo"},
+	"rcqp":        {"internal/message"},
+	"netpollconn": {"internal/stream", "internal/rc", "internal/pool", "internal/fifo"},
 }
 
 const cgoPackage = "internal/ibv"
@@ -73,7 +74,7 @@ func checkImport(file, imported string) error {
 	case layerOf(pkg) < 0:
 		return fmt.Errorf("%s is in no layer; add it to imports_test.go", pkg)
 	case only[pkg] != nil && under(target, "internal") && !slices.Contains(only[pkg], target):
-		return fmt.Errorf("%s imports %s, but must go through the engine", file, target)
+		return fmt.Errorf("%s imports %s, but must go through the stream", file, target)
 	case layerOf(target) <= layerOf(pkg):
 		return fmt.Errorf("%s imports %s, which is not in a layer below it", file, target)
 	}
@@ -137,10 +138,10 @@ func TestImportRules(t *testing.T) {
 		{"rpc/a.go", module + "/internal/pool", false},
 		{"conn/a.go", module + "/internal/testenv", false},
 		{"conn/a_test.go", module + "/internal/testenv", true},
-		{"internal/shm/a.go", module + "/internal/ibv", false},
+		{"internal/ring/a.go", module + "/internal/ibv", false},
 		{"internal/unlisted/a.go", module + "/internal/verbs", false},
 		{"internal/ibv/a.go", "C", true},
-		{"internal/shm/a.go", "C", false},
+		{"internal/ring/a.go", "C", false},
 		{"examples/quickstart/a.go", module + "/conn", true},
 		{"bench/a_test.go", module + "/internal/verbs", false},
 		{"prometheus/a.go", module + "/conn", true},

@@ -15,7 +15,7 @@ import (
 	"fmt"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/shm"
+	"github.com/sluice-rdma/sluice/internal/ring"
 )
 
 const maxSize = 1 << 30
@@ -115,7 +115,7 @@ type Stats struct {
 	// PinnedBytes is the memory registered with RDMA devices, which counts against
 	// RLIMIT_MEMLOCK once for each registration, and an estimate for cards' queues.
 	PinnedBytes, PinnedLimit int64
-	// UnpinnedBytes is the memory held for [Get] and for the shm transport.
+	// UnpinnedBytes is the memory held for [Get].
 	UnpinnedBytes, UnpinnedLimit int64
 	// Buffers is the number of buffers on loan, including those of connections.
 	Buffers int
@@ -123,7 +123,8 @@ type Stats struct {
 	// that is refused a large buffer goes on with small ones.
 	Refusals uint64
 	// RingBytes is the resident memory of the shm rings that this process writes. Rings have
-	// a budget of their own, 256 MiB, past which they stop growing.
+	// a budget of their own, past which they stop growing: a sixteenth of the memory that the
+	// process may use, up to 256 MiB.
 	RingBytes int64
 }
 
@@ -132,6 +133,6 @@ func ReadStats() Stats {
 	s := pool.Default().Stats()
 	return Stats{
 		PinnedBytes: s.PinnedBytes, PinnedLimit: s.PinnedLimit, UnpinnedBytes: s.UnpinnedBytes, UnpinnedLimit: s.UnpinnedLimit,
-		Buffers: s.Buffers, Refusals: s.Refusals, RingBytes: shm.RingBytes(),
+		Buffers: s.Buffers, Refusals: s.Refusals, RingBytes: ring.Bytes(),
 	}
 }

@@ -1,181 +1,215 @@
 package stream
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"net"
-	"syscall"
+	"time"
 
-	"github.com/sluice-rdma/sluice/internal/link"
+	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/socket"
 )
 
-// An orderly close takes one round trip between the two libraries:
-//
-//	closer                                 peer
-//	buffered bytes, then Fin and Close --> keeps the bytes for its reader
-//	disconnects                        <-- CloseAck
-//
-// An end that has been sent Close has nothing more to deliver, so if both close
-// at once, each simply disconnects.
-type ending struct {
-	local localState
-	peer  peerState
-	// err is why the connection ended, in whichever state.
-	err error
-	// due holds the signals that must wait for the buffered bytes.
-	due link.Flags
-	// said holds the signals of the end that have ever been due.
-	said link.Flags
-	// finSent says that a frame had carried the end of the stream before Close was called.
-	finSent bool
-	// wroteAfterClose says that a write has been made after the peer's close.
-	wroteAfterClose bool
+// The end of a stream is TCP's. All that is left to do here is to get the last bytes out of the
+// process before it, and to keep a record from costing a reset that TCP would not have had.
+
+// invitedWait is how long Close waits for a mark that it has invited.
+const invitedWait = 100 * time.Millisecond
+
+// SetLinger is as in net.TCPConn. A positive time also replaces the CloseTimeout.
+func (c *Conn) SetLinger(sec int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return net.ErrClosed
+	}
+	if c.linger = time.Duration(sec) * time.Second; sec < 0 {
+		c.linger = c.cfg.CloseTimeout
+	}
+	return socket.Cause(c.sock.TCP.SetLinger(sec))
 }
 
-// A localState only moves forward: open, CloseWrite, Close.
-type localState uint8
+// Forgive has Close drop unread bytes, rather than answer them with a reset. It comes before c is shared.
+func (c *Conn) Forgive() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.forgives = true
+	c.manage()
+}
 
-const (
-	localOpen localState = iota
-	localFinished
-	localClosed
-)
+// Abort closes the connection with a reset.
+func (c *Conn) Abort() {
+	_ = c.SetLinger(0) // which fails only after Close
+	_ = c.Close()
+}
 
-// A peerState follows the peer's signals:
-//
-//	peerOpen --Fin--> peerFinished --Close--> peerClosed
-//	    |                  +--Close, Unread--> peerClosedUnread
-//	    +--Close--> peerClosed
-//	    +--Close, Unread--> peerReset
-type peerState uint8
-
-const (
-	peerOpen peerState = iota
-	peerFinished
-	peerClosed
-	peerClosedUnread
-	peerReset
-)
-
-var (
-	// ErrPeerClosed is the error of a write after the peer's orderly close.
-	ErrPeerClosed  = fmt.Errorf("%w: the peer has closed the connection", syscall.EPIPE)
-	errWriteClosed = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
-	errUnread      = link.Reset(errors.New("the peer closed without reading all that was sent to it"))
-)
-
-func (s *Stream) endArrived(flags link.Flags) error {
-	end := &s.end
-	switch {
-	case s.Closed() && flags&(flagClose|flagCloseAck) != 0:
-		return net.ErrClosed
-	case s.PeerClosed():
-		return nil
-	case flags&flagClose == 0:
-		end.peer = peerFinished
-		return nil
-	case flags&flagUnread == 0:
-		end.peer = peerClosed
-	case end.peer == peerFinished:
-		end.peer = peerClosedUnread
-	default:
-		end.peer = peerReset
+// shut ends a side's calls, and reports whether there is more to it than the socket.
+func (c *Conn) shut(s *side) (managed bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return false, net.ErrClosed
 	}
-	end.due, end.said, s.due = 0, flagCloseAck, flagCloseAck
-	s.out.dropBuffered()
+	if c.managed {
+		c.kick(s, newsShut)
+	}
+	return c.managed, nil
+}
+
+// CloseRead makes Read return io.EOF.
+func (c *Conn) CloseRead() error {
+	if c.Pin() {
+		return socket.Cause(c.sock.TCP.CloseRead())
+	}
+	_, err := c.shut(&c.in.side)
+	return err
+}
+
+// CloseWrite ends the outgoing stream. A Write that is under way ends with what it has sent so far.
+func (c *Conn) CloseWrite() error {
+	w := &c.out
+	managed, err := c.shut(&w.side)
+	if err != nil {
+		return err
+	}
+	if managed {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		err = c.finish(c.cfg.CloseTimeout, true)
+	}
+	w.news.Or(newsShut)
+	if shutErr := c.sock.TCP.CloseWrite(); err == nil {
+		err = socket.Cause(shutErr)
+	}
+	return err
+}
+
+// finish gets all that was written out of the process. With end, the peer is to take TCP's end,
+// which follows, for that of the stream.
+func (c *Conn) finish(timeout time.Duration, end bool) error {
+	w := &c.out
+	if w.finished {
+		return nil
+	}
+	c.tendOutput(false)
+	if w.unsaid && !w.traits.Instant && !c.endOnPath(end) {
+		if w.path != nil {
+			c.leavePath()
+		}
+		if w.unsaid && end {
+			w.queueData(w.offset, 0)
+		}
+	}
+	w.moved, w.finished = false, true
+
+	start := time.Now()
+	for d := time.Duration(0); c.flush(false) == nil && len(w.pending) > 0; pause(&d) {
+		if d == 0 {
+			c.sock.Widen(len(w.pending))
+		}
+		if time.Since(start) > timeout {
+			w.pending = nil
+			_ = c.sock.TCP.SetLinger(0) // the peer must not take what follows for the end
+			go c.Abort()
+			return fmt.Errorf("the kernel did not take the last bytes within %v, so they are lost; the peer may be frozen or cut off", timeout)
+		}
+	}
 	return nil
 }
 
-// CloseWrite ends the outgoing stream after the bytes that have been accepted.
-func (s *Stream) CloseWrite() {
-	if s.Writable() {
-		s.end.due, s.end.said = flagFin, flagFin
+// endOnPath reports whether the path has delivered all, and with end that too. That spares TCP a record.
+func (c *Conn) endOnPath(end bool) bool {
+	w := &c.out
+	if !w.moved || end && !w.path.End(w.offset) {
+		return false
 	}
-	s.end.local = localFinished
+	return c.awaitPath(path.Delivered)
 }
 
-// Close ends both directions, and reports whether the peer has yet to hear of it.
-// With reset, bytes that are still unread become the peer's error, as on TCP.
-func (s *Stream) Close(reset bool) (tellPeer bool) {
-	wasEnding := s.Ending()
-	s.end.local, s.end.due = localClosed, flagFin|flagClose
-	if reset && s.Unread() > 0 {
-		s.end.due |= flagUnread
-	}
-	s.end.finSent = s.end.said != 0 && !wasEnding
-	s.end.said = s.end.due
-	return !s.PeerClosed() && s.end.err == nil
-}
-
-// Ending reports whether bytes, or the signal that they are the last, wait for a frame.
-func (s *Stream) Ending() bool { return len(s.out.buffered) > 0 || (s.due|s.end.due)&closeFlags != 0 }
-
-// FinSent reports whether Close has nothing to add to what the peer will read.
-func (s *Stream) FinSent() bool { return s.end.finSent }
-
-// Restate makes the signals of the end due again, for a new path.
-func (s *Stream) Restate() { s.end.due, s.end.finSent = s.end.said, false }
-
-// Fail notes the end of the connection. The unread bytes can still be read.
-func (s *Stream) Fail(err error) {
-	s.end.err, s.out.area = err, nil // the will stays as it is
-	s.out.dropBuffered()
-}
-
-// Err returns what Fail was given, or nil.
-func (s *Stream) Err() error { return s.end.err }
-
-// Closed reports whether Close has been called.
-func (s *Stream) Closed() bool { return s.end.local == localClosed }
-
-// PeerClosed reports whether the peer's Close has arrived.
-func (s *Stream) PeerClosed() bool { return s.end.peer >= peerClosed }
-
-// Writable reports whether more bytes may be accepted.
-func (s *Stream) Writable() bool {
-	return s.end.local == localOpen && !s.PeerClosed() && s.end.err == nil
-}
-
-// InputEnd returns what follows the last byte, or nil while more can arrive.
-func (s *Stream) InputEnd() error {
-	switch {
-	case s.in.discarding:
-		return io.EOF
-	case s.end.peer == peerReset:
-		return errUnread
-	case s.end.peer != peerOpen:
-		return io.EOF
-	}
-	return s.end.err
-}
-
-// OutputEnd says why a stream is not Writable.
-func (s *Stream) OutputEnd() error {
-	switch {
-	case s.Closed():
+// Close returns once the process can exit and lose nothing. It ignores the write deadline.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	if c.closed {
+		c.mu.Unlock()
 		return net.ErrClosed
-	case s.end.local == localFinished:
-		return errWriteClosed
-	case s.end.peer > peerClosed:
-		return errUnread
-	case s.end.peer == peerClosed:
-		return ErrPeerClosed
 	}
-	return s.end.err
-}
-
-// Refuse answers a write of n bytes to a stream that is not Writable. On TCP, the first
-// write after the peer's close succeeds, and TLS counts on that for its last alert.
-func (s *Stream) Refuse(n int) (int, error) {
-	if s.end.local == localOpen && s.end.peer == peerClosed && !s.end.wroteAfterClose {
-		s.end.wroteAfterClose = n > 0
-		if n <= FrameSize {
-			return n, nil
+	c.closed = true
+	managed, linger, invited := c.managed, c.linger, c.chores.invited
+	_ = c.setWatch(c.watched, false) // which can fail only to start a watch
+	c.inputEnded()
+	for _, s := range c.sides() {
+		if s.news.Or(newsClosed); managed {
+			c.timeDeadline(s)
+			c.kick(s, 0)
 		}
 	}
-	return 0, s.OutputEnd()
+	c.mu.Unlock()
+	if !managed {
+		return socket.Cause(c.sock.TCP.Close())
+	}
+
+	r, w := &c.in, &c.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer c.dropPaths()
+	for d := time.Duration(0); time.Since(invited) < invitedWait && !c.hasUnread() && r.coding != framed; {
+		pause(&d)
+	}
+	// As on TCP, the peer learns by a reset that some of its bytes were never read.
+	unread := c.hasUnread()
+	var err error
+	if linger != 0 {
+		err = c.finish(linger, !unread)
+	}
+	switch {
+	case unread:
+		_ = c.sock.TCP.SetLinger(0)
+	case linger != 0 && err == nil && w.offset > 0 && r.end == nil && !c.sock.Drained():
+		_ = c.sock.TCP.CloseWrite()
+		go c.outlast(linger)
+		return nil
+	}
+	if closeErr := c.sock.TCP.Close(); err == nil {
+		err = socket.Cause(closeErr)
+	}
+	return err
 }
 
-// Interrupted notes a write that failed half-way. It counts as that first write.
-func (s *Stream) Interrupted() { s.end.wroteAfterClose = s.PeerClosed() }
+// hasUnread also handles the records that have arrived, which the kernel would take for unread bytes.
+func (c *Conn) hasUnread() bool {
+	c.readAheadTo(1)
+	for steps := 0; c.forgives && len(c.in.ahead) > 0 && steps < maxSteps; steps++ {
+		c.in.ahead = c.in.ahead[:0]
+		c.readAheadTo(1)
+	}
+	return len(c.in.ahead) > 0
+}
+
+func (c *Conn) dropPaths() {
+	c.takeUp(&c.in.side)
+	c.takeUp(&c.out.side)
+	if c.out.path != nil {
+		c.dropOutputPath()
+	}
+	if c.in.path != nil {
+		c.dropInputPath()
+	}
+	c.in.ahead = nil
+}
+
+// outlast keeps a closed connection's socket until that has sent all, to take any record that
+// the peer has still had cause to send.
+func (c *Conn) outlast(timeout time.Duration) {
+	r := &c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	start := time.Now()
+	for d := time.Duration(0); r.end == nil && !c.sock.Drained() && time.Since(start) < timeout; pause(&d) {
+		if c.hasUnread() {
+			_ = c.sock.TCP.SetLinger(0)
+			break
+		}
+	}
+	_ = c.sock.TCP.Close()
+}
