@@ -1,217 +1,327 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"log/slog"
+	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
-	"github.com/sluice-rdma/sluice/internal/setup"
 	"github.com/sluice-rdma/sluice/internal/socket"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+// As a rule Accept takes a connection straight from the kernel, as package net does. The listener
+// takes some ahead of it only to answer dialers that want a fast path at once.
+
+const (
+	// tendDelay is how long the program has to call Accept, or to read a new connection, before the
+	// listener does that for it. A short connection is over by then, and so never pays for it.
+	tendDelay = 5 * time.Millisecond
+	// socketGrace is how far the last packet of TCP's handshake may be behind a dialer's request.
+	socketGrace = 50 * time.Millisecond
 )
 
 // longAgo is a deadline that ends a blocked call.
 var longAgo = time.Unix(1, 0)
 
-// acceptSockets moves TCP connections from the kernel's backlog to the listener's.
-func (l *listener) acceptSockets() {
-	for l.awaitDemand() {
-		tcp, err := l.tcp.AcceptTCP()
-		switch {
-		case err == nil:
-			l.socketArrived(tcp)
-		case errors.Is(err, os.ErrDeadlineExceeded):
-			l.backlog.update(l.answerSearches)
+// An intake is the part of a listener that takes connections. The listener's mu guards it.
+type intake struct {
+	// queue has those that were taken ahead of Accept, and holding counts those that are held back.
+	queue   fifo.Queue[*connection]
+	holding int
+	// finished says that the queue has been reset, for good.
+	finished bool
+	// inKernel says that a goroutine accepts from the socket, and drainers counts those that wait to.
+	inKernel bool
+	drainers int
+	// deadline is the program's. borrowed says that the socket has another.
+	deadline time.Time
+	borrowed bool
+
+	// young has the connections that may yet greet, since the last tend.
+	young   []*connection
+	tending bool
+	// unwatch, if not nil, ends the watch that stands in for Accept.
+	unwatch func()
+}
+
+func (l *listener) waiting() int { return l.queue.Len() + l.holding }
+
+func (l *listener) next() (*connection, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	defer l.scheduleTend()
+	if l.standing {
+		go l.rebind()
+	}
+	l.accepts, l.standing = true, false
+	l.stopWatching()
+	for {
+		switch expired := !l.deadline.IsZero() && time.Until(l.deadline) <= 0; {
+		case l.queue.Len() > 0 && !l.finished && (!expired || l.closed) && (!l.closed || l.shared):
+			c := l.queue.Pop()
+			c.counted = cmp.Or(c.joinedBy, TCP)
+			l.accepted[c.counted]++
+			return c, nil
+		case l.closed:
+			return nil, net.ErrClosed
+		case expired:
+			return nil, os.ErrDeadlineExceeded
+		case l.inKernel || l.drainers > 0:
+			l.changed.Wait()
+		case l.waiting() >= l.backlog:
+			l.awaitRoom()
 		default:
-			l.backlog.fill(l.backlog.takePlace(netip.Addr{}), nil, err, false)
-			l.backlog.update(func() { l.failing = true })
+			if err := l.takeOne(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+				return nil, err
+			}
 		}
 	}
 }
 
-// awaitDemand reports false once the listener has closed. A connection stays in the kernel's
-// backlog unless Accept is in use and has none to return, or a dialer waits for this end to find it.
-func (l *listener) awaitDemand() bool {
-	b := &l.backlog
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for b.state == listening {
-		l.failing = l.failing && b.plain > 0
-		switch {
-		case l.use == standingBy:
-		case l.upgrades && b.room > 0 && !l.failing:
-			return true
-		case !l.upgrades && (l.use == accepting && b.plain == 0 || len(l.announced) > 0 && b.plain < b.size && !l.failing):
-			return true
+// awaitRoom waits for a connection that is held back to join or to end, or for a while.
+func (l *listener) awaitRoom() {
+	defer time.AfterFunc(socketGrace, l.changed.Broadcast).Stop()
+	l.changed.Wait()
+}
+
+// takeOne accepts from the kernel, and drops mu meanwhile.
+func (l *listener) takeOne() error {
+	l.inKernel = true
+	l.mu.Unlock()
+	tcp, err := l.tcp.AcceptTCP()
+	l.mu.Lock()
+	l.inKernel = false
+	l.changed.Broadcast()
+	if l.borrowed {
+		l.borrowed = false
+		_ = l.tcp.SetDeadline(l.deadline) // which fails only after Close
+	}
+	if err != nil {
+		return socket.Cause(err)
+	}
+	if len(l.expected) > 0 {
+		if caller := unzoned(addrPortOf(tcp.RemoteAddr())); l.expected[caller] != nil {
+			go l.takeCall(tcp, l.expected[caller])
+			delete(l.expected, caller)
+			return nil
 		}
-		l.endSearches(true)
-		b.changed.Wait()
 	}
-	l.endSearches(true)
-	return false
+	l.enqueue(l.adopt(tcp))
+	return nil
 }
 
-// closeSocket also ends acceptSockets. The kernel resets what is queued on a socket that
-// closes, although another with SO_REUSEPORT could serve it, so that is taken first.
-func (l *listener) closeSocket() {
-	if l.plain() {
-		_ = l.tcp.Close()
-		return
+// adopt needs mu.
+func (l *listener) adopt(tcp *net.TCPConn) *connection {
+	c := newConnection(tcp, l.settings, l)
+	l.conns[c.ends] = c
+	if l.greets || l.demands() {
+		c.stream.ExpectGreeting()
+		l.young = append(l.young, c)
+		l.scheduleTend()
 	}
-	_ = l.tcp.SetDeadline(longAgo)
-	l.running.Wait()
-	var queued []*net.TCPConn
-	_ = l.tcp.SetDeadline(time.Now().Add(holdLimit)) // in case that dials keep coming
-	for l.reusesPort.Load() && socket.Pending(l.tcp) {
-		tcp, err := l.tcp.AcceptTCP()
-		if err != nil {
-			break
-		}
-		queued = append(queued, tcp)
+	if l.demands() {
+		l.hold(c)
 	}
-	_ = l.tcp.Close()
-	for _, tcp := range queued {
-		l.socketArrived(tcp)
+	if descriptors.Load() > 0 {
+		go makeRoom(c.stream.Socket().FD())
 	}
-}
-
-func (l *listener) isClosing() bool {
-	l.backlog.mu.Lock()
-	defer l.backlog.mu.Unlock()
-	return l.backlog.state != listening
-}
-
-// search has acceptSockets look up from its work, and reports whether it has then seen
-// every connection that it is going to for now.
-func (l *listener) search() (seenAll bool) {
-	answer := make(chan bool, 1)
-	l.backlog.update(func() {
-		l.searches = append(l.searches, answer)
-		if l.backlog.state != listening {
-			l.endSearches(true)
-			return
-		}
-		_ = l.tcp.SetDeadline(longAgo) // which fails only after Close
-	})
-	return <-answer
-}
-
-// answerSearches and endSearches need the backlog's lock.
-func (l *listener) answerSearches() {
-	_ = l.tcp.SetDeadline(time.Time{})
-	l.endSearches(!socket.Pending(l.tcp))
-}
-
-func (l *listener) endSearches(seenAll bool) {
-	for _, answer := range l.searches {
-		answer <- seenAll
-	}
-	l.searches = nil
-}
-
-func (l *listener) socketArrived(tcp *net.TCPConn) {
-	if l.upgrades {
-		l.startUpgrade(tcp)
-		return
-	}
-	from := remoteOf(tcp)
-	p := l.backlog.takePlace(from.Addr())
-	if a := l.claimAnnouncement(tcp, from); a != nil {
-		go l.hold(a, tcp, p)
-		return
-	}
-	l.backlog.fill(p, l.plainConn(tcp), nil, false)
-}
-
-func remoteOf(tcp *net.TCPConn) netip.AddrPort { return socketAddr(tcp.RemoteAddr()) }
-func localOf(tcp *net.TCPConn) netip.AddrPort  { return socketAddr(tcp.LocalAddr()) }
-
-// socketAddr is not valid for a socket that has lost its address.
-func socketAddr(addr net.Addr) netip.AddrPort {
-	if a, ok := addr.(*net.TCPAddr); ok {
-		return addrPortOf(a)
-	}
-	return netip.AddrPort{}
-}
-
-func (l *listener) plainConn(tcp *net.TCPConn) *Conn {
-	c := newTCPConn(l.network, tcp)
-	c.fallbacks = l.whyTCP(remoteOf(tcp).Addr())
 	return c
 }
 
-// whyTCP explains why a TCP client did not get the best transport for its address.
-func (l *listener) whyTCP(client netip.Addr) []Fallback {
-	best := RDMA
-	if hostaddr.IsLocal(client) {
-		best = SHM
-	}
-	for _, fast := range l.fastTransports() {
-		if fast.transport != best {
-			continue
-		}
-		if f, missing := fast.fallback(); missing {
-			return []Fallback{f}
-		}
-	}
-	if l.upgrades {
-		return []Fallback{{best, PeerChoice, "the client chose TCP; its own Fallbacks say why"}}
-	}
-	return []Fallback{{best, PeerChoice, "the client dialled TCP; have it use conn.Dial, whose Fallbacks then say more"}}
-}
-
-// An acceptor takes the requests of one fast transport.
-type acceptor struct {
-	*listener
-	transport Transport
-}
-
-func (a *acceptor) Admit(r setup.Request) (setup.Admission, error) {
-	wantsTie := r.Bond.Kind == setup.Tie || r.Bond.Kind == setup.TieOnly
-	ties := wantsTie && a.tcp != nil && !a.upgrades
+// enqueue leaves out a connection that is held back. It needs mu.
+func (l *listener) enqueue(c *connection) {
 	switch {
-	case r.Bond.Kind == setup.Join:
-		return a.admitJoin(r)
-	case a.upgrades, r.Stranger != nil && !ties:
-		return setup.Admission{}, errors.Join(setup.ErrUntied, r.Stranger)
-	case r.Bond.Kind == setup.TieOnly && !ties, wantsTie && !ties && a.besideAnother(r.Local):
-		return setup.Admission{}, setup.ErrNoTie
-	case !a.backlog.takeRoom():
-		return setup.Admission{}, setup.ErrBacklog
-	case ties:
-		return a.announce(r), nil
+	case l.finished:
+		go c.reset()
+	case c.held == nil:
+		l.queue.Push(c)
+		l.interrupt()
+		l.changed.Broadcast()
 	}
-	p := a.backlog.takePlace(r.Remote.Addr())
-	return setup.Admission{
-		Established: func(path *setup.Path) { a.fillUntied(p, path) },
-		Failed: func() {
-			a.backlog.dropPlace(p)
-			a.backlog.freeRoom()
-		},
-	}, nil
 }
 
-// besideAnother reports whether a "tcp" dial to addr belongs to another server of this host.
-// On RDMA, the dialer's list of networks decides that.
-func (a *acceptor) besideAnother(addr netip.AddrPort) bool {
-	_, taken := socket.ListenerUID(addr)
-	return taken && a.transport == SHM
+// interrupt gets a goroutine out of the kernel's accept. It needs mu.
+func (l *listener) interrupt() {
+	if l.inKernel {
+		l.borrowed = true
+		_ = l.tcp.SetDeadline(longAgo) // which fails only after Close
+	}
 }
 
-func (a *acceptor) fillUntied(p *place, path *setup.Path) {
-	a.backlog.fill(p, newStreamConn(a.network, a.transport, path, a.settings, engine.Tie{}), nil, true)
+// drain takes what the kernel has, as far as the backlog has room. When it returns, the listener
+// also knows what an Accept had just taken.
+func (l *listener) drain() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.drainers++
+	defer l.changed.Broadcast()
+	defer func() { l.drainers-- }()
+	for {
+		for l.inKernel {
+			l.interrupt()
+			l.changed.Wait()
+		}
+		// An announced call must get through, though its connection has taken the last place.
+		if l.closed || l.gaveFile && !l.accepts || l.waiting() >= l.backlog+len(l.expected) || !socket.Pending(l.tcp) {
+			return
+		}
+		l.borrowed = true
+		_ = l.tcp.SetDeadline(time.Now().Add(socketGrace)) // another process may be quicker
+		if err := l.takeOne(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return // the program's Accept meets it too
+		}
+	}
 }
 
-// Refused may be called on the goroutine that all connections share, which must not wait for a log.
-func (a *acceptor) Refused(peer netip.AddrPort, err error) {
-	a.refused.Inc()
-	record(func() { ledger.refused++ })
-	if a.log.Enabled(context.Background(), slog.LevelWarn) {
-		go a.log.Warn("sluice: request refused", "remote", peer, "error", err, "transport", a.transport.String())
+// find returns the connection with these addresses, which may be in the kernel's backlog, or nil.
+func (l *listener) find(e ends) *connection {
+	known := func() *connection {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.conns[e]
+	}
+	if known() == nil {
+		l.drain()
+	}
+	// Within one host, the listener has the connection before connect returns.
+	if known() == nil && !hostaddr.IsLocal(e.dialer.Addr()) {
+		time.Sleep(socketGrace)
+		l.drain()
+	}
+	return known()
+}
+
+func (l *listener) findNamed(id wire.ID) *connection {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.names[id]
+}
+
+// name lets paths find c by its secret. A dialer that uses one twice takes the place of its own
+// connection, and no other's.
+func (l *listener) name(c *connection, secret wire.Secret) {
+	id := secret.ID()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.conns[c.ends] == c {
+		c.id, c.named, l.names[id] = id, true, c
+	}
+}
+
+func (l *listener) forget(c *connection) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.conns[c.ends] == c {
+		delete(l.conns, c.ends)
+	}
+	if c.named && l.names[c.id] == c {
+		delete(l.names, c.id)
+	}
+	l.release(c)
+	l.closeDeskIfUnused()
+}
+
+// hold keeps c from Accept until it has a path. It needs mu.
+func (l *listener) hold(c *connection) {
+	l.holding++
+	start := time.Now()
+	c.held = time.AfterFunc(tendDelay, func() {
+		ctx, cancel := context.WithDeadline(context.Background(), start.Add(demandLimit))
+		defer cancel()
+		c.nudge(ctx)
+		err := c.stream.Await(ctx, func() bool {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			return c.held == nil
+		})
+		l.mu.Lock()
+		late := l.release(c)
+		l.mu.Unlock()
+		if !late {
+			return
+		}
+		if errors.Is(err, context.DeadlineExceeded) { // and not a probe that only connects
+			l.noteRefused(addrPortOf(c.remote), TCP, fmt.Errorf("the client joined no fast path within %v, and %s rules out TCP", demandLimit, l.limitedBy))
+		}
+		c.reset()
+	})
+}
+
+// release reports whether c was held back. It needs mu.
+func (l *listener) release(c *connection) bool {
+	if c.held == nil {
+		return false
+	}
+	c.held.Stop()
+	c.held = nil
+	l.holding--
+	l.changed.Broadcast()
+	return true
+}
+
+// joined follows each new path of c.
+func (l *listener) joined(c *connection, t Transport) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if c.joinedBy != 0 {
+		return
+	}
+	if c.joinedBy = t; c.counted != 0 {
+		l.accepted[TCP]--
+		l.accepted[t]++
+	}
+	if l.release(c) {
+		l.enqueue(c)
+	}
+}
+
+func (l *listener) resetWaiting() {
+	l.mu.Lock()
+	l.finished, l.queue = true, fifo.Queue[*connection]{}
+	var waiting []*connection
+	for _, c := range l.conns {
+		if c.counted == 0 {
+			waiting = append(waiting, c)
+		}
+	}
+	l.mu.Unlock()
+	for _, c := range waiting {
+		c.reset()
+	}
+}
+
+// scheduleTend is for a listener that takes greetings, which come in band. It needs mu.
+func (l *listener) scheduleTend() {
+	if (l.greets || l.demands()) && !l.tending {
+		l.tending = true
+		time.AfterFunc(tendDelay, l.tend)
+	}
+}
+
+// tend has greetings and questions answered although the program neither accepts nor reads.
+func (l *listener) tend() {
+	l.mu.Lock()
+	young := l.young
+	l.young, l.tending = nil, false
+	if !l.closed && !l.inKernel && l.unwatch == nil && l.allowed != only(TCP) {
+		l.unwatch, _ = socket.WatchListener(l.tcp, func() { go l.drain() }) // or else they wait for Accept
+	}
+	l.mu.Unlock()
+	for _, c := range young {
+		c.stream.WatchForDialer()
+	}
+}
+
+// stopWatching needs mu.
+func (l *listener) stopWatching() {
+	if l.unwatch != nil {
+		l.unwatch()
+		l.unwatch = nil
 	}
 }

@@ -9,25 +9,25 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/link"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // Config holds the settings that dialers and listeners share. Zero means the
-// default, and an invalid value makes the dial or the listen fail. The settings
-// from LivenessTimeout on do not apply to plain TCP.
+// default, and an invalid value makes the dial or the listen fail.
 type Config struct {
 	// Transports limits what the networks "tcp", "tcp4", "tcp6" and "sluice" may choose.
 	// The order does not matter. The default is the list in the environment variable
 	// SLUICE_TRANSPORTS, such as "rdma,tcp", and without that all of them. If that
-	// variable is "off", Dial and Listen on "tcp" are those of package net.
+	// variable is "off", Dial and Listen on "tcp" are those of package net. Without TCP, a
+	// connection is made only on a fast path, and uses TCP only while that fails or is full.
 	Transports []Transport
 
-	// RDMANets are the networks where a "tcp" dial tries RDMA, also to a listener that cannot
-	// prove itself by a tie. Any user of a host can hold the RDMA port beside a plain server's
-	// TCP port, so list only hosts that you trust. AutoRDMANets adds every subnet of this
-	// host's RDMA ports, for tied connections alone.
+	// RDMANets are the networks where a "tcp" dial tries RDMA. AutoRDMANets adds every
+	// subnet of this host's RDMA ports.
 	//
 	// If neither is set, the list in SLUICE_RDMA_NETS stands for them, such as "10.1.0.0/16"
 	// or "auto". Without that there is none; or every network, if TCP is not allowed. A
@@ -40,17 +40,17 @@ type Config struct {
 	// and transports and paths lost (Warn).
 	Logger *slog.Logger
 
-	// LivenessTimeout is how soon a silent peer becomes an error. An idle peer is
-	// pinged, and a pause of under half this time never ends a connection. The
-	// default is 30 seconds, the least is 60 ms, and a negative value turns it off.
+	// LivenessTimeout, if not zero, sets TCP's keep-alive so that an idle connection to a host
+	// that is cut off ends after about this time, in whole seconds. A negative value turns
+	// keep-alive off. It comes before a Dialer's or a ListenConfig's own fields for that.
 	LivenessTimeout time.Duration
 
-	// CloseTimeout bounds a close: the wait of Close or CloseWrite for the last bytes to
-	// leave the process, and what goes on in the background. The default is 10 seconds.
+	// CloseTimeout bounds the wait of Close and CloseWrite for the kernel to take bytes that a
+	// failed RDMA path did not deliver. The default is 10 seconds.
 	CloseTimeout time.Duration
 
-	// WindowSize is how many bytes the peer may send ahead of Read, from 1 KiB to
-	// 1 GiB. It takes memory only as they arrive. The default is 4 MiB.
+	// WindowSize, from 1 KiB to 1 GiB, has the effect of [Conn.SetReadBuffer] if it is under 4 MiB.
+	// Otherwise the kernel chooses.
 	WindowSize int
 
 	// RecvDepth (3 to 64) and SendDepth (1 to 64) are the queue depths to ask the
@@ -81,28 +81,32 @@ type Config struct {
 	carrier
 }
 
-// carrier lets tests replace the providers and the pool, through backend.Inject.
+// carrier lets tests replace the provider and the pool, and package cm say that it is that.
 type carrier = backend.Carrier
 
 // settings is a Config that has been checked, for one network.
 type settings struct {
+	network string
 	allowed transports
-	// demanded is the transport that the network names, if it names one.
-	demanded Transport
-	// upgrades says that the network is "sluice".
-	upgrades bool
+	// greets says that the network is "sluice".
+	greets bool
 	// limitedBy is the setting that allowed comes from.
 	limitedBy string
 	rdmaNets  []netip.Prefix
 	autoNets  bool
 	log       *slog.Logger
 	// tcpNetwork is the network of package net that has the same family.
-	family     setup.Family
 	tcpNetwork string
-	engine     engine.Config
+	liveness   time.Duration
+	window     int
+	stream     stream.Config
+	queues     link.Config
 	backend    backend.Set
 	fabric     verbs.Options
 }
+
+// demands reports whether a connection is made only on a fast path.
+func (s *settings) demands() bool { return !s.allowed.has(TCP) }
 
 var silent = slog.New(slog.DiscardHandler)
 
@@ -117,31 +121,36 @@ func (c *Config) passesThrough(network string) bool {
 	return false
 }
 
-func (c *Config) settings(network string, keepAlive time.Duration, keepAliveConfig net.KeepAliveConfig) (*settings, error) {
+func (c *Config) settings(network string) (*settings, error) {
 	set := backend.Of(&c.carrier)
-	s := &settings{backend: set, family: setup.AnyFamily, tcpNetwork: "tcp", log: cmp.Or(c.Logger, silent)}
-	var err, fabricErr error
+	s := &settings{
+		network: network, tcpNetwork: "tcp", backend: set, log: cmp.Or(c.Logger, silent), liveness: c.LivenessTimeout, window: c.WindowSize,
+		queues: link.Config{RecvDepth: cmp.Or(c.RecvDepth, link.DefaultDepth), SendDepth: cmp.Or(c.SendDepth, link.DefaultDepth), Pool: set.MemoryPool()},
+	}
+	var pollErr, fabricErr, choiceErr error
+	s.stream.CloseTimeout = cmp.Or(c.CloseTimeout, 10*time.Second)
+	s.stream.Poll, pollErr = poller.ModeOf(c.Poll)
 	s.fabric, fabricErr = backend.FabricOptions(c.TrafficClass, c.Devices, c.AckTimeout)
-	s.engine, err = engine.Settings{
-		LivenessTimeout: cmp.Or(c.LivenessTimeout, livenessFor(keepAlive, keepAliveConfig)), CloseTimeout: c.CloseTimeout,
-		WindowSize: c.WindowSize, RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, Poll: c.Poll,
-	}.Config(set.MemoryPool())
-	err = cmp.Or(c.checkChoices(), err, fabricErr)
 	switch network {
 	case "rdma":
-		s.allowed, s.demanded = only(RDMA), RDMA
+		s.allowed, s.limitedBy = only(RDMA), `the network "rdma"`
 	case "shm":
-		s.allowed, s.demanded = only(SHM), SHM
+		s.allowed, s.limitedBy = only(SHM), `the network "shm"`
 	case "tcp", "tcp4", "tcp6":
-		s.family, s.tcpNetwork = setup.Family("ip"+network[3:]), network
-		err = cmp.Or(err, s.readChoices(c))
+		s.tcpNetwork, choiceErr = network, s.readChoices(c)
 	case "sluice":
-		s.upgrades = true
-		err = cmp.Or(err, s.readChoices(c))
+		s.greets, choiceErr = true, s.readChoices(c)
 	default:
 		return nil, fmt.Errorf("%w; use tcp, tcp4, tcp6, sluice, rdma, shm or unix", net.UnknownNetworkError(network))
 	}
-	return s, err
+	if c.CloseTimeout < 0 {
+		return nil, fmt.Errorf("invalid CloseTimeout %v: use a positive value, or zero for the default", c.CloseTimeout)
+	}
+	return s, cmp.Or(c.checkChoices(), pollErr, fabricErr, choiceErr,
+		backend.InRange("WindowSize", cmp.Or(s.window, tunedWindow), 1<<10, 1<<30),
+		backend.InRange("RecvDepth", s.queues.RecvDepth, link.MinRecvDepth, link.MaxDepth),
+		backend.InRange("SendDepth", s.queues.SendDepth, link.MinSendDepth, link.MaxDepth),
+	)
 }
 
 func (c *Config) checkChoices() error {
@@ -177,12 +186,12 @@ func (s *settings) readChoices(c *Config) error {
 	return cmp.Or(transportsErr, netsErr)
 }
 
-// setupConfig returns the settings for connections on t, which is RDMA or SHM.
-func (s *settings) setupConfig(t Transport) setup.Config {
-	cfg := s.engine.Setup(nil).On(s.backend, t == RDMA, s.fabric)
-	cfg.NoIWARP = s.allowed.has(TCP) && !s.upgrades
-	if t == SHM && (s.allowed.has(TCP) || s.upgrades) {
-		cfg.Open = s.backend.OpenSHMForTies
+func (s *settings) setupConfig() setup.Config {
+	return setup.Config{
+		Open:        func() (verbs.Provider, error) { return s.backend.OpenRDMA(s.fabric) },
+		SomeDevices: s.fabric.Devices != "", Queues: s.queues,
 	}
-	return cfg
 }
+
+// rdmaReaches reports whether RDMA can be tried for an address.
+func (s *settings) rdmaReaches(ip netip.Addr) bool { return s.backend.Loopback || !ip.IsLoopback() }

@@ -2,121 +2,66 @@ package conn
 
 import (
 	"io"
+	"math"
 	"net"
+	"os"
 	"runtime"
-	"slices"
+	"sync"
 	"time"
 
-	"go.uber.org/atomic"
-
-	"github.com/sluice-rdma/sluice/internal/engine"
-	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
-type handle = engine.Handle //nolint:unused // package engine reaches it through an interface
+type handle = stream.Handle //nolint:unused // package stream reaches it through an interface
 
-// A Conn is a connection on any transport. It implements [net.Conn], and is safe
-// for concurrent use: concurrent Writes do not interleave.
+// A Conn is a TCP connection whose bytes may take a faster path. It implements [net.Conn], and is
+// safe for concurrent use: concurrent Writes do not interleave.
 //
-// io.EOF is bare and means that the peer ended its stream in order. Every other
-// error is a [*net.OpError]. A lost peer matches syscall.ECONNRESET.
+// io.EOF is bare and means that the peer's stream is complete. Every other error is a
+// [*net.OpError]. A lost peer matches syscall.ECONNRESET.
 type Conn struct {
-	// Exactly one of handle and tcp is set.
-	handle //nolint:unused // package engine reaches it through an interface
-	tcp    *net.TCPConn
-
-	network       string
-	transport     Transport
-	local, remote net.Addr
-	peerUID       int
-	fallbacks     []Fallback
-	meter         *meter
-	cleanup       runtime.Cleanup
+	handle //nolint:unused // package stream reaches it through an interface
+	// Goroutines and lists refer to c, and not to this, which can therefore be collected.
+	c       *connection
+	cleanup runtime.Cleanup
 }
 
-func newTCPConn(network string, tcp *net.TCPConn) *Conn {
-	c := &Conn{tcp: tcp, network: network, transport: TCP, local: tcp.LocalAddr(), remote: tcp.RemoteAddr()}
-	return c.metered(nil)
+// public returns the program's handle. One that becomes unreachable is closed, as package net
+// does a socket.
+func (c *connection) public() *Conn {
+	p := &Conn{c: c}
+	stream.Attach(p, &c.stream)
+	p.cleanup = runtime.AddCleanup(p, func(c *connection) { go c.close() }, c)
+	return p
 }
 
-// newStreamConn starts a connection on a fast path. If it is tied, it has TCP's addresses.
-func newStreamConn(network string, t Transport, path *setup.Path, s *settings, tie engine.Tie) *Conn {
-	ep := path.Link.Endpoint()
-	local, remote := net.Addr(net.TCPAddrFromAddrPort(ep.LocalAddr())), net.Addr(net.TCPAddrFromAddrPort(ep.RemoteAddr()))
-	if tie.Conn != nil {
-		local, remote = tie.Conn.LocalAddr(), tie.Conn.RemoteAddr()
-	}
-	cfg, log := s.engine, s.log
-	cfg.Lost = func(err error) {
-		record(func() { ledger.closed[t].Lost++ })
-		log.Warn("sluice: connection lost", "local", local, "remote", remote, "transport", t.String(), "error", err)
-	}
-	cfg.Tie = tie
-	if tie.Switched != nil {
-		cfg.Tie.Switched = func(s engine.Switch) {
-			defer reportSwitch(log, local, remote, switchOf(s))
-			tie.Switched(s)
-		}
-	}
-	c := &Conn{network: network, transport: t, local: local, remote: remote, peerUID: peerUID(ep)}
-	engine.Attach(c, engine.New(path, cfg))
-	return c.metered(engine.Of(c))
-}
-
-func (c *Conn) metered(s meteredStream) *Conn {
-	c.meter = newMeter(c.transport, s)
-	c.cleanup = runtime.AddCleanup(c, (*meter).abandoned, c.meter)
-	return c
-}
-
-// counted adds n to a TCP connection's counter.
-func counted[N int | int64](counter *atomic.Uint64, n N, err error) (N, error) {
-	counter.Add(uint64(n))
-	return n, err
-}
-
-// wrap gives an error of the stream the shape that package net's have. It also
-// keeps c alive, so that its cleanup cannot close the stream during the call.
+// wrap gives an error the shape that package net's have. It also keeps c alive, so that its
+// cleanup cannot close the connection during the call.
 func (c *Conn) wrap(op string, err error) error {
 	runtime.KeepAlive(c)
 	if err == nil || err == io.EOF {
 		return err
 	}
-	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
+	return &net.OpError{Op: op, Net: c.c.network, Source: c.c.local, Addr: c.c.remote, Err: err}
 }
 
-// Transport returns what the connection began on. It never changes; [Conn.Info] has the path in use.
-func (c *Conn) Transport() Transport { return c.transport }
-
-// Fallbacks says why each better transport that could have reached the peer was
-// not used. For a connection on TCP, there is at least one.
-func (c *Conn) Fallbacks() []Fallback { return slices.Clone(c.fallbacks) }
-
 // LocalAddr returns a [*net.TCPAddr], which the caller must not change.
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+func (c *Conn) LocalAddr() net.Addr { return c.c.local }
 
 // RemoteAddr returns a [*net.TCPAddr], which the caller must not change.
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.c.remote }
 
 // Read implements [net.Conn]. Bytes that arrived before the peer was lost are
 // still returned.
 func (c *Conn) Read(p []byte) (int, error) {
-	if c.tcp != nil {
-		n, err := c.tcp.Read(p)
-		return counted(&c.meter.in, n, err)
-	}
-	n, err := engine.Of(c).Read(p)
+	n, err := c.c.stream.Read(p)
 	return n, c.wrap("read", err)
 }
 
 // Write implements [net.Conn]. After a timeout, the count is exact and the
 // caller may go on from there. Nothing touches p once Write has returned.
 func (c *Conn) Write(p []byte) (int, error) {
-	if c.tcp != nil {
-		n, err := c.tcp.Write(p)
-		return counted(&c.meter.out, n, err)
-	}
-	n, err := engine.Of(c).Write(p)
+	n, err := c.c.stream.Write(p)
 	return n, c.wrap("write", err)
 }
 
@@ -124,118 +69,124 @@ func (c *Conn) Write(p []byte) (int, error) {
 // as it can. It leaves bufs unchanged. Use it in place of [net.Buffers.WriteTo],
 // which makes one Write for each slice on all but package net's own types.
 func (c *Conn) WriteBuffers(bufs [][]byte) (int64, error) {
-	if c.tcp != nil {
-		consumed := net.Buffers(slices.Clone(bufs))
-		n, err := consumed.WriteTo(c.tcp)
-		return counted(&c.meter.out, n, err)
-	}
-	n, err := engine.Of(c).WriteBuffers(bufs)
-	return n, c.wrap("writev", err)
+	n, err := c.c.stream.WriteBuffers(bufs...)
+	return int64(n), c.wrap("writev", err)
 }
 
-// ReadFrom implements [io.ReaderFrom]. On RDMA it reads a file straight into
-// registered memory, and on TCP it uses sendfile or splice where package net does.
-func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
-	if c.tcp != nil {
-		return c.readFromTCP(r)
+type scratch [64 << 10]byte
+
+var scratches = sync.Pool{New: func() any { return new(scratch) }}
+
+// ReadFrom implements [io.ReaderFrom]. It sends a file with sendfile on plain TCP, and reads it
+// straight into registered memory on RDMA.
+func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	source := &io.LimitedReader{R: r, N: math.MaxInt64}
+	if limited, ok := r.(*io.LimitedReader); ok {
+		source = limited
 	}
-	n, readErr, writeErr := engine.Of(c).CopyFrom(r)
-	if writeErr != nil {
-		return n, c.wrap("readfrom", writeErr)
+	file := regularFile(source.R)
+	for err == nil && source.N > 0 {
+		var n int64
+		n, err = c.copyPiece(source, file)
+		total += n
 	}
-	return n, c.wrap("readfrom", readErr)
+	if err == io.EOF {
+		err = nil
+	}
+	return total, c.wrap("readfrom", err)
 }
 
-// readFromTCP unwraps r, because package net splices only from its own types.
-func (c *Conn) readFromTCP(r io.Reader) (n int64, err error) {
-	inner := r
-	limited, isLimited := r.(*io.LimitedReader)
-	if isLimited {
-		inner = limited.R
-	}
-	if src, ok := inner.(*Conn); ok && src.tcp != nil {
-		defer func() { src.meter.in.Add(uint64(n)) }()
-		r = src.tcp
-		if isLimited {
-			unwrapped := &io.LimitedReader{R: r, N: limited.N}
-			defer func() { limited.N = unwrapped.N }()
-			r = unwrapped
+// regularFile returns r if it is one. Any other reader may block for ever, and must hold neither
+// pinned memory nor the connection meanwhile. io.Copy hands over a file in a wrapper of package os.
+func regularFile(r io.Reader) io.Reader {
+	if file, ok := r.(interface{ Stat() (os.FileInfo, error) }); ok {
+		if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+			return r
 		}
 	}
-	n, err = c.tcp.ReadFrom(r)
-	return counted(&c.meter.out, n, err)
+	return nil
 }
 
-func (c *Conn) writeToTCP(w io.Writer) (n int64, err error) {
-	if dst, ok := w.(*Conn); ok && dst.tcp != nil {
-		return dst.readFromTCP(c)
+func (c *Conn) copyPiece(source *io.LimitedReader, file io.Reader) (int64, error) {
+	s := &c.c.stream
+	if file != nil {
+		if n, tried, err := s.SendFile(file, source.N); tried {
+			if source.N -= n; n == 0 && err == nil {
+				err = io.EOF
+			}
+			return n, err
+		}
+		if frame, ok := s.NewFrame(); ok {
+			n, readErr := source.Read(frame.Bytes()[:len(scratch{})])
+			n, err := s.WriteFrame(frame, n)
+			if err != nil {
+				frame.Release()
+				return int64(n), err
+			}
+			return int64(n), readErr
+		}
 	}
-	n, err = c.tcp.WriteTo(w)
-	return counted(&c.meter.in, n, err)
+	buf := scratches.Get().(*scratch)
+	defer scratches.Put(buf)
+	n, readErr := source.Read(buf[:])
+	if n > 0 {
+		if n, err := s.Write(buf[:n]); err != nil {
+			return int64(n), err
+		}
+	}
+	return int64(n), readErr
 }
 
 // WriteTo implements [io.WriterTo].
-func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	if c.tcp != nil {
-		return c.writeToTCP(w)
+func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	for err == nil {
+		// An idle connection holds no buffer.
+		if err = c.c.stream.AwaitInput(); err != nil {
+			break
+		}
+		buf := scratches.Get().(*scratch)
+		var n, written int
+		if n, err = c.c.stream.Read(buf[:]); n > 0 {
+			written, err = w.Write(buf[:n])
+		}
+		scratches.Put(buf)
+		if total += int64(written); written < n && err == nil {
+			err = io.ErrShortWrite
+		}
 	}
-	n, readErr, writeErr := engine.Of(c).CopyTo(w)
-	if writeErr != nil {
-		return n, c.wrap("writeto", writeErr)
+	if err == io.EOF {
+		err = nil
 	}
-	return n, c.wrap("writeto", readErr)
+	return total, c.wrap("writeto", err)
 }
 
-// Close ends the connection and every blocked call. It waits only until the bytes that were
-// written have left this process, for which it does not need the peer's, so the process may
-// exit right after. It fails if that takes longer than [Config.CloseTimeout]. As on TCP, it
-// does not report that the connection was lost.
+// Close ends the connection and every blocked call. As on TCP, it does not wait for the peer, and
+// the process may exit right after.
 func (c *Conn) Close() error {
 	c.cleanup.Stop()
-	defer c.meter.retire()
-	if c.tcp != nil {
-		return c.tcp.Close()
-	}
-	return c.wrap("close", engine.Of(c).Close())
+	return c.wrap("close", c.c.close())
 }
 
 // CloseWrite ends the outgoing stream. The peer reads what was written, and then io.EOF.
-// It waits as Close does.
-func (c *Conn) CloseWrite() error {
-	if c.tcp != nil {
-		return c.tcp.CloseWrite()
-	}
-	return c.wrap("close", engine.Of(c).CloseWrite())
-}
+func (c *Conn) CloseWrite() error { return c.wrap("close", c.c.stream.CloseWrite()) }
 
 // CloseRead ends the incoming stream, so that Read returns io.EOF.
-func (c *Conn) CloseRead() error {
-	if c.tcp != nil {
-		return c.tcp.CloseRead()
-	}
-	return c.wrap("close", engine.Of(c).CloseRead())
-}
+func (c *Conn) CloseRead() error { return c.wrap("close", c.c.stream.CloseRead()) }
 
 // SetDeadline implements [net.Conn].
 func (c *Conn) SetDeadline(t time.Time) error {
-	if c.tcp != nil {
-		return c.tcp.SetDeadline(t)
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
 	}
-	return c.wrap("set", engine.Of(c).SetDeadline(t))
+	return c.SetWriteDeadline(t)
 }
 
 // SetReadDeadline implements [net.Conn].
 func (c *Conn) SetReadDeadline(t time.Time) error {
-	if c.tcp != nil {
-		return c.tcp.SetReadDeadline(t)
-	}
-	return c.wrap("set", engine.Of(c).SetReadDeadline(t))
+	return c.wrap("set", c.c.stream.SetReadDeadline(t))
 }
 
 // SetWriteDeadline implements [net.Conn].
 func (c *Conn) SetWriteDeadline(t time.Time) error {
-	if c.tcp != nil {
-		return c.tcp.SetWriteDeadline(t)
-	}
-	return c.wrap("set", engine.Of(c).SetWriteDeadline(t))
+	return c.wrap("set", c.c.stream.SetWriteDeadline(t))
 }

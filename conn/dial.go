@@ -1,59 +1,41 @@
 package conn
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
-	"slices"
+	"runtime"
 	"syscall"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/hostaddr"
-	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
 // A Dialer holds the settings for making connections. The zero value works, and
 // its methods are safe for concurrent use.
 type Dialer struct {
-	// LocalAddr is the [*net.TCPAddr] to dial from, if it is not nil. On RDMA it
-	// chooses the device.
-	LocalAddr net.Addr
-
-	// Timeout bounds the whole dial, if it is not zero, and a name's addresses share
-	// it as in package net. Without one, a handshake on RDMA or shared memory still
-	// ends after 15 seconds with no answer.
-	Timeout time.Duration
-
-	// FallbackDelay is how long a dial waits for the answer to its request on RDMA before it
-	// tries TCP as well, or on the network "sluice" the listener's next address. The default is
-	// 300 ms. This host's own set-up does not count. A host that stays silent is dialled by TCP
-	// alone for up to a minute.
-	FallbackDelay time.Duration
-
-	// Resolver is as in [net.Dialer].
-	Resolver *net.Resolver
-
-	// These are as in [net.Dialer], for the TCP socket. With either set, a "tcp" dial uses a
-	// fast path only if it is tied to that socket. The networks "rdma" and "shm" have no
-	// socket and call neither, and nor does "tcp" if Transports leaves TCP out.
-	Control        func(network, address string, c syscall.RawConn) error
-	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
-
-	// These are as in [net.Dialer]. On a fast path they stand for
-	// [Conn.SetKeepAliveConfig], unless LivenessTimeout is set.
+	// These are as in [net.Dialer]. On RDMA, LocalAddr also chooses the device. Timeout and
+	// Deadline also bound the wait for a transport that the dial demands, which otherwise ends
+	// after 15 seconds.
+	LocalAddr       net.Addr
+	Timeout         time.Duration
+	Deadline        time.Time
+	FallbackDelay   time.Duration
+	Resolver        *net.Resolver
+	Control         func(network, address string, c syscall.RawConn) error
+	ControlContext  func(ctx context.Context, network, address string, c syscall.RawConn) error
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 
 	Config
 }
 
-// Dial connects to address, which has the form that [net.Dial] takes for TCP.
-// It does not wait for the server to call Accept. The connection is a [*Conn], except
-// on Unix networks and with SLUICE_TRANSPORTS=off, where it is that of package net.
+// Dial connects to address, which has the form that [net.Dial] takes for TCP. As there, it waits
+// for the server's kernel and not for its process, unless the network or the Transports demand a
+// fast path. The connection is a [*Conn], except on Unix networks and with SLUICE_TRANSPORTS=off,
+// where it is that of package net.
 func Dial(network, address string) (net.Conn, error) {
 	return DialContext(context.Background(), network, address)
 }
@@ -71,121 +53,114 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is like the function [DialContext], with the dialer's settings.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	return d.dial(ctx, &processEnv, network, address)
-}
-
-func (d *Dialer) dial(ctx context.Context, env *dialEnv, network, address string) (net.Conn, error) {
-	tcpDialer := net.Dialer{
-		LocalAddr: d.LocalAddr, Resolver: d.Resolver, Control: d.Control, ControlContext: d.ControlContext,
-		KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig,
-	}
-	if d.Timeout != 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, d.Timeout)
-		defer cancel()
+	tcpDialer := &net.Dialer{
+		LocalAddr: d.LocalAddr, Timeout: d.Timeout, Deadline: d.Deadline, FallbackDelay: d.FallbackDelay, Resolver: d.Resolver,
+		Control: d.Control, ControlContext: d.ControlContext, KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig,
 	}
 	if d.passesThrough(network) {
 		return tcpDialer.DialContext(ctx, network, address)
 	}
-	a := &attempt{env: env, network: network, address: address, tcpDialer: tcpDialer, fallbackDelay: cmp.Or(d.FallbackDelay, defaultFallbackDelay)}
-	c, err := a.run(ctx, &d.Config)
+	s, err := d.settings(network)
 	if err != nil {
-		return nil, a.opError(nil, err)
+		return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Err: err}
 	}
-	a.report(ctx, c)
+	start := time.Now()
+	c, err := s.connect(ctx, tcpDialer, address)
+	if err != nil {
+		if op, ok := errors.AsType[*net.OpError](err); ok {
+			op.Net = network
+		}
+		return nil, err
+	}
+	if s.demands() {
+		if err := c.demand(ctx, d.deadline(start)); err != nil {
+			c.reset()
+			return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: c.remote, Err: err}
+		}
+	}
+	s.log.DebugContext(ctx, "sluice: connected", "local", c.local, "remote", c.remote)
+	return c.public(), nil
+}
+
+// demandLimit bounds the wait for a transport that a dial or a listener demands.
+const demandLimit = 15 * time.Second
+
+func (d *Dialer) deadline(start time.Time) time.Time {
+	deadline := time.Now().Add(demandLimit)
+	if limit := start.Add(d.Timeout); d.Timeout != 0 && limit.Before(deadline) {
+		deadline = limit
+	}
+	if !d.Deadline.IsZero() && d.Deadline.Before(deadline) {
+		deadline = d.Deadline
+	}
+	return deadline
+}
+
+// connect is all that a dial does as a rule: no fast path costs anything before it is needed.
+func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address string) (*connection, error) {
+	d := *tcpDialer
+	fast := runtime.GOOS == "linux" && s.allowed != only(TCP)
+	var visit visit
+	if fast {
+		d.SetMultipathTCP(false) // which has no urgent data
+	}
+	if fast && s.allowed.has(SHM) {
+		d.ControlContext = withControl(tcpDialer, visit.begin)
+		defer visit.end()
+	}
+	tcp, err := d.DialContext(ctx, s.tcpNetwork, address)
+	if err != nil {
+		return nil, err
+	}
+	c := newConnection(tcp.(*net.TCPConn), s, nil)
+	c.tcpDialer = tcpDialer
+	makeRoom(c.stream.Socket().FD())
+	if fast && s.greets {
+		_ = c.stream.Greet(wire.Greeting{Messages: s.backend.Messages, Secret: wire.NewSecret()}) // the program's first call finds a failure
+	} else if fast && !s.demands() {
+		c.scheduleLook()
+	}
+	visit.arrive(c)
 	return c, nil
 }
 
-func (a *attempt) opError(addr net.Addr, err error) error {
-	if _, shaped := err.(*net.OpError); shaped { //nolint:errorlint // only the outermost counts
-		return err
+// withControl returns d's hook for a socket, with first before it.
+func withControl(d *net.Dialer, first func(address string, raw syscall.RawConn)) func(context.Context, string, string, syscall.RawConn) error {
+	return func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		switch first(address, raw); {
+		case d.ControlContext != nil:
+			return d.ControlContext(ctx, network, address, raw)
+		case d.Control != nil:
+			return d.Control(network, address, raw)
+		}
+		return nil
 	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		err = dialTimeout{err}
+}
+
+// demand joins a path, or says why not.
+func (c *connection) demand(ctx context.Context, deadline time.Time) error {
+	bounded, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	err := c.awaitJoin(bounded, byDemand)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(ctx.Err(), context.Canceled):
+		return ctx.Err()
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, syscall.ETIMEDOUT):
+		return dialTimeout{err}
+	case c.network != "rdma" && c.network != "shm":
+		return fmt.Errorf("%w (%s rules out TCP)", err, c.limitedBy)
 	}
-	return &net.OpError{Op: "dial", Net: a.network, Source: a.tcpDialer.LocalAddr, Addr: addr, Err: err}
+	return err
 }
 
 // A dialTimeout satisfies the same checks as the error of a net.Dial that timed out.
 type dialTimeout struct{ error }
 
-func (e dialTimeout) Error() string   { return "i/o timeout: " + e.error.Error() }
+func (e dialTimeout) Error() string {
+	return "i/o timeout: TCP connected, and the fast path did not: " + e.error.Error()
+}
 func (dialTimeout) Timeout() bool     { return true }
 func (dialTimeout) Temporary() bool   { return true }
 func (e dialTimeout) Unwrap() []error { return []error{e.error, os.ErrDeadlineExceeded} }
-
-// An attempt is one dial.
-type attempt struct {
-	*settings
-	env              *dialEnv
-	network, address string
-	tcpDialer        net.Dialer
-	local            netip.AddrPort
-	fallbackDelay    time.Duration
-}
-
-func (a *attempt) report(ctx context.Context, c *Conn) {
-	for _, f := range c.fallbacks {
-		record(func() { ledger.fallbacks[f.Reason]++ })
-		a.log.InfoContext(ctx, "sluice: transport passed over", "remote", c.remote, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
-	}
-	a.log.DebugContext(ctx, "sluice: connected", "local", c.local, "remote", c.remote, "transport", c.transport.String())
-}
-
-func (a *attempt) run(ctx context.Context, cfg *Config) (_ *Conn, err error) {
-	a.settings, err = cfg.settings(a.network, a.tcpDialer.KeepAlive, a.tcpDialer.KeepAliveConfig)
-	if err != nil {
-		return nil, err
-	}
-	if a.tcpDialer.LocalAddr != nil {
-		local, ok := a.tcpDialer.LocalAddr.(*net.TCPAddr)
-		if !ok {
-			return nil, &net.AddrError{Err: "LocalAddr is not a *net.TCPAddr", Addr: a.tcpDialer.LocalAddr.String()}
-		}
-		a.local = addrPortOf(local)
-	}
-	if a.fallbackDelay < 0 {
-		return nil, fmt.Errorf("invalid FallbackDelay %v: use a positive value, or zero for the default", a.fallbackDelay)
-	}
-	targets, err := a.family.DialAddrs(ctx, a.tcpDialer.Resolver, a.address, a.local.Addr())
-	if err != nil {
-		return nil, err
-	}
-	targets, headStart := a.preferListed(targets)
-	return setup.DialEach(ctx, targets, headStart, a.dialAddr, func(c *Conn) { _ = c.Close() })
-}
-
-// preferListed puts the addresses that RDMA was asked for before a name's others, with
-// enough of a head start that TCP to another does not overtake them.
-func (a *attempt) preferListed(targets []netip.AddrPort) ([]netip.AddrPort, time.Duration) {
-	if len(targets) == 1 || !a.allowed.has(RDMA) || a.upgrades {
-		return targets, setup.HeadStart
-	}
-	var listed, others []netip.AddrPort
-	for _, target := range targets {
-		if covers(a.rdmaNets, target.Addr()) {
-			listed = append(listed, target)
-		} else {
-			others = append(others, target)
-		}
-	}
-	if len(listed) == 0 || len(others) == 0 {
-		return targets, setup.HeadStart
-	}
-	return slices.Concat(listed, others), a.env.localDelay
-}
-
-func (a *attempt) dialAddr(ctx context.Context, target netip.AddrPort) (*Conn, error) {
-	choice := &choice{attempt: a, target: target}
-	c, err := choice.choose(ctx)
-	if err != nil {
-		return nil, a.opError(net.TCPAddrFromAddrPort(target), err)
-	}
-	c.fallbacks = choice.fallbacks
-	return c, nil
-}
-
-func addrPortOf(addr *net.TCPAddr) netip.AddrPort {
-	ap := addr.AddrPort()
-	return netip.AddrPortFrom(hostaddr.Canonical(ap.Addr()), ap.Port())
-}

@@ -20,7 +20,7 @@ func envList(name string) []string {
 func envSaysOff() bool { return strings.EqualFold(strings.TrimSpace(os.Getenv(envTransports)), "off") }
 
 func envTransportSet() (set transports, err error) {
-	if envSaysOff() { // the network "sluice" still needs its handshake
+	if envSaysOff() { // a listener on "sluice" must still take greetings
 		return only(TCP), nil
 	}
 	for _, word := range envList(envTransports) {

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
 // A Fallback says why a better transport was not used.
@@ -26,18 +27,17 @@ func (f Fallback) String() string {
 type Reason string
 
 const (
-	// Disabled means that Config.Transports or SLUICE_TRANSPORTS leaves the transport out,
-	// or that a listener has left it to others after [Listener.File].
+	// Disabled means that Config.Transports or SLUICE_TRANSPORTS leaves the transport out, that
+	// it is suspended, or that a listener has left it to others after [Listener.File].
 	Disabled Reason = "disabled"
 	// Unlisted means that the address is not in Config.RDMANets or SLUICE_RDMA_NETS.
 	Unlisted Reason = "unlisted"
 	// Unavailable means that this host cannot use the transport for that address:
 	// it lacks the libraries, a working device or a route.
 	Unavailable Reason = "unavailable"
-	// NoMemory means that this process has no registered memory left.
+	// NoMemory means that this process is short of memory or of descriptors.
 	NoMemory Reason = "no-memory"
-	// OtherUser means that the listener on shared memory belongs to another user, and either
-	// cannot tie or is not the user who made the TCP socket.
+	// OtherUser means that the listener on shared memory is not the user who has the TCP socket.
 	OtherUser Reason = "other-user"
 	// Refused means that the peer does not listen on the transport, or had no room.
 	Refused Reason = "refused"
@@ -46,22 +46,33 @@ const (
 	// Unproven means that the listener on the transport did not show itself to be the server
 	// that TCP reaches, now or a moment ago.
 	Unproven Reason = "unproven"
-	// PeerChoice means that the listener offered the transport, and the client dialled TCP.
+	// PeerChoice means that the listener has the transport, and the client has not joined it.
 	PeerChoice Reason = "peer-choice"
+	// Quiet means that the connection has not had the traffic to pay for the transport.
+	Quiet Reason = "quiet"
 )
 
-func (s *settings) disabled(t Transport) Fallback {
-	return Fallback{t, Disabled, fmt.Sprintf("%s leaves it out; add %v there", s.limitedBy, t)}
+func (s *settings) disabled(t Transport) error {
+	return reasoned{Disabled, fmt.Errorf("%s leaves it out; add %v there", s.limitedBy, t)}
 }
 
-// fallbackFor explains the failure of a dial or a listen on t.
+// A reasoned error has a Reason that its cause does not show.
+type reasoned struct {
+	reason Reason
+	error
+}
+
+func (r reasoned) Unwrap() error { return r.error }
+
+// fallbackFor explains the failure of a join or a listen on t.
 func fallbackFor(t Transport, err error) Fallback {
 	f := Fallback{t, Unavailable, err.Error()}
-	_, untied := errors.AsType[untiedError](err)
-	switch {
-	case untied:
+	switch r, ok := errors.AsType[reasoned](err); {
+	case ok:
+		f.Reason = r.reason
+	case errors.Is(err, setup.Unknown):
 		f.Reason = Unproven
-	case errors.Is(err, syscall.ECONNREFUSED):
+	case errors.Is(err, syscall.ECONNREFUSED), errors.Is(err, stream.ErrEnded):
 		f.Reason = Refused
 		if !errors.Is(err, setup.ErrRefusedBySluice) {
 			f.Detail += fmt.Sprintf("; have the server use conn.Listen, with %v allowed", t)
@@ -69,7 +80,7 @@ func fallbackFor(t Transport, err error) Fallback {
 	case errors.Is(err, setup.ErrSlowHost):
 	case errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, context.DeadlineExceeded):
 		f.Reason = Silent
-	case errors.Is(err, syscall.ENOMEM), t == RDMA && errors.Is(err, syscall.EPERM):
+	case setup.IsShortage(err), t == RDMA && errors.Is(err, syscall.EPERM):
 		f.Reason = NoMemory
 	case t == SHM && errors.Is(err, syscall.EACCES):
 		f.Reason = OtherUser

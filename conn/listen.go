@@ -5,51 +5,45 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"runtime"
-	"slices"
 	"syscall"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/setup"
 	"github.com/sluice-rdma/sluice/internal/socket"
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
 // ListenConfig holds the settings for listening. The zero value works.
 type ListenConfig struct {
-	// Backlog is how many connections on RDMA and shared memory, or on the network "sluice",
-	// may be in their handshake or wait for Accept. A dial beyond it gets plain TCP on "tcp",
-	// waits for up to five seconds on "sluice", and is otherwise refused. The default is 1024.
+	// Backlog is how many connections the listener takes from the kernel ahead of Accept, to
+	// answer dialers that want a fast path at once. Others wait in the kernel's backlog, as
+	// with package net. The default is 1024.
 	Backlog int
 
-	// Control is as in [net.ListenConfig], for the TCP socket. If it sets SO_REUSEPORT, the
-	// listener serves TCP at once, and takes each fast transport when that is free. As with
-	// package net, a dial in the very moment of Close may then be reset, unless the host has
-	// net.ipv4.tcp_migrate_req set.
-	Control func(network, address string, c syscall.RawConn) error
-
-	// These are as in [net.ListenConfig]. On a fast path they stand for
-	// [Conn.SetKeepAliveConfig], unless LivenessTimeout is set.
+	// These are as in [net.ListenConfig]. Every connection comes through that socket.
+	Control         func(network, address string, c syscall.RawConn) error
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 
 	Config
 }
 
-// Listen listens on address, which has the form that [net.Listen] takes for TCP.
-// With the network "tcp" it holds the same port on every transport that the host
-// has, and fails with EADDRINUSE if that port is taken on any. A transport that
-// it lacks or loses, it binds as soon as it can.
+// Listen listens on address, which has the form that [net.Listen] takes for TCP. It serves plain
+// TCP clients too, unless the network or the Transports demand a fast path. A transport that it
+// lacks or loses, it binds as soon as it can.
 //
-// With the network "sluice" it holds that address on TCP. For RDMA it takes any free port on
-// all of the host's addresses, where it admits only dialers that have come by TCP first.
+// For RDMA it holds the same address and port on the network "tcp", and any free port on all of
+// the host's addresses on the network "sluice". A listener on a loopback address never uses RDMA.
 //
-// A listener on a loopback address never uses RDMA. The result is a [*Listener], except
-// on the networks "unix" and "unixpacket" and with SLUICE_TRANSPORTS=off, where it is
-// that of package net.
+// The result is a [*Listener], except on the networks "unix" and "unixpacket" and with
+// SLUICE_TRANSPORTS=off, where it is that of package net.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
@@ -60,16 +54,38 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	if lc.passesThrough(network) {
 		return lc.tcpConfig().Listen(ctx, network, address)
 	}
-	l, addr, err := lc.listen(ctx, network, address)
-	if err != nil {
-		return nil, listenError(network, addr, err)
+	// A port that TCP picks may be taken on RDMA.
+	const tries = 8
+	for try := 1; ; try++ {
+		l, err := lc.newListener(network)
+		if err != nil {
+			return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+		}
+		tcp, err := lc.tcpConfig().Listen(ctx, l.tcpNetwork, address)
+		if op, ok := errors.AsType[*net.OpError](err); ok {
+			op.Net = network
+		}
+		if err != nil {
+			return nil, err
+		}
+		l.useTCP(tcp.(*net.TCPListener), address)
+		err = l.bind(ctx)
+		_, port, _ := net.SplitHostPort(address)
+		if (port == "" || port == "0") && try < tries && errors.Is(l.beside.err(), syscall.EADDRINUSE) {
+			_ = l.close()
+			continue
+		}
+		if err != nil {
+			_ = l.close()
+			return nil, l.opError("listen", err)
+		}
+		return l.start(ctx), nil
 	}
-	return l.start(ctx), nil
 }
 
 // Adopt is like Listen for a TCP listener that exists, such as one from socket activation or
-// from the process that this one replaces. The network is "tcp" or "sluice". The result
-// serves TCP at once, and takes each fast transport when no other process holds it.
+// from the process that this one replaces. The result serves TCP and shared memory at once, and
+// RDMA when no other process holds its port there.
 //
 // If Adopt succeeds, use and close only its result. The socket keeps its own options, so
 // Control is not called. On "tcp" with SLUICE_TRANSPORTS=off, the result is tcp itself.
@@ -79,38 +95,19 @@ func (lc *ListenConfig) Adopt(ctx context.Context, network string, tcp net.Liste
 	}
 	socketListener, isTCP := tcp.(*net.TCPListener)
 	l, err := lc.newListener(network)
-	switch {
-	case err != nil:
-	case !isTCP || socketListener == nil:
+	if err == nil && (!isTCP || socketListener == nil) {
 		err = fmt.Errorf("a %T cannot be adopted; pass the *net.TCPListener that net.Listen or net.FileListener returns", tcp)
-	case l.demanded != 0:
-		err = fmt.Errorf("%w; a TCP listener is adopted for tcp or sluice", net.UnknownNetworkError(network))
-	case !l.upgrades && !l.allowed.has(TCP):
-		err = fmt.Errorf("%s rules out TCP, which the listener to adopt is; add tcp there", l.limitedBy)
 	}
 	if err != nil {
-		return nil, listenError(network, netip.AddrPort{}, err)
+		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	l.shared.Store(true)
-	l.useTCP(socketListener)
-	if err := l.bindFast(ctx, socketAddr(l.addr)); err != nil {
-		l.tcp = nil
-		l.shared.Store(false)
-		_ = l.close()
-		return nil, listenError(network, socketAddr(l.addr), err)
+	l.useTCP(socketListener, "")
+	l.shared = true
+	if err := l.bind(ctx); err != nil {
+		l.unbind()
+		return nil, l.opError("listen", err)
 	}
 	return l.start(ctx), nil
-}
-
-func listenError(network string, addr netip.AddrPort, err error) error {
-	if _, shaped := err.(*net.OpError); shaped { //nolint:errorlint // only the outermost counts
-		return err
-	}
-	opErr := &net.OpError{Op: "listen", Net: network, Err: err}
-	if addr.IsValid() {
-		opErr.Addr = net.TCPAddrFromAddrPort(addr)
-	}
-	return opErr
 }
 
 func (lc *ListenConfig) tcpConfig() *net.ListenConfig {
@@ -119,122 +116,177 @@ func (lc *ListenConfig) tcpConfig() *net.ListenConfig {
 
 func (lc *ListenConfig) newListener(network string) (*listener, error) {
 	backlog := cmp.Or(lc.Backlog, 1024)
-	s, err := lc.settings(network, lc.KeepAlive, lc.KeepAliveConfig)
-	if err := cmp.Or(err, engine.InRange("Backlog", backlog, 1, 1<<20)); err != nil {
+	s, err := lc.settings(network)
+	if err := cmp.Or(err, backend.InRange("Backlog", backlog, 1, 1<<20)); err != nil {
 		return nil, err
 	}
-	return newListener(network, s, backlog), nil
+	l := &listener{settings: s, backlog: backlog, conns: map[ends]*connection{}, names: map[wire.ID]*connection{}, expected: map[netip.AddrPort]*connection{}}
+	l.changed.L = &l.mu
+	l.binding, l.stopBinding = context.WithCancel(context.Background())
+	return l, nil
 }
 
-func (lc *ListenConfig) listen(ctx context.Context, network, address string) (l *listener, addr netip.AddrPort, err error) {
-	// A port that one transport picks may be taken on another.
-	const tries = 16
-	for try := 1; ; try++ {
-		l, err = lc.newListener(network)
-		if err == nil {
-			addr, err = l.family.ListenAddr(ctx, address)
-		}
-		if err != nil {
-			return nil, addr, err
-		}
-		err = l.bind(ctx, lc.tcpConfig(), addr)
-		if err == nil {
-			return l, addr, nil
-		}
-		_ = l.close()
-		if addr.Port() != 0 || !errors.Is(err, syscall.EADDRINUSE) || try == tries {
-			return nil, addr, err
-		}
-	}
-}
-
-// bind takes addr on every allowed transport that the host has.
-func (l *listener) bind(ctx context.Context, tcpConfig *net.ListenConfig, addr netip.AddrPort) error {
-	if !l.allowed.has(TCP) && !l.upgrades {
-		return l.bindFast(ctx, addr)
-	}
-	where := addr.String()
-	if addr.Addr().IsUnspecified() { // let package net choose the families that the host has
-		_, port, _ := net.SplitHostPort(where)
-		where = ":" + port
-	}
-	tcp, err := tcpConfig.Listen(ctx, l.tcpNetwork, where)
-	if err != nil {
-		return err
-	}
-	l.useTCP(tcp.(*net.TCPListener))
-	l.reusesPort.Store(socket.SharesPort(l.tcp))
-	l.shared.Store(l.reusesPort.Load())
-	return l.bindFast(ctx, socketAddr(l.addr))
-}
-
-func (l *listener) useTCP(tcp *net.TCPListener) {
-	l.tcp, l.addr = tcp, tcp.Addr()
+func (l *listener) useTCP(tcp *net.TCPListener, address string) {
+	l.tcp, l.addr, l.family = tcp, tcp.Addr(), setup.AnyFamily
+	l.reusesPort = socket.SharesPort(tcp)
+	l.shared = l.reusesPort
+	addr := addrPortOf(l.addr)
 	if socket.V6Only(tcp) {
 		l.family = setup.IPv6
+	} else if addr.Addr().Is4() {
+		l.family = setup.IPv4
+	}
+	// The kernel does not always give a link-local listener's zone back.
+	if asked, err := netip.ParseAddrPort(address); err == nil && addr.Addr().Zone() == "" {
+		addr = netip.AddrPortFrom(hostaddr.Canonical(addr.Addr().WithZone(asked.Addr().Zone())), addr.Port())
+	}
+	l.beside.addr = addr
+	// Any free port will do where the offer says which.
+	l.anywhere.addr = netip.AddrPortFrom(addr.Addr(), 0)
+	if l.greets {
+		l.anywhere.addr = netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
 	}
 }
 
-// bindFast is the part of bind that follows TCP.
-func (l *listener) bindFast(ctx context.Context, addr netip.AddrPort) (err error) {
-	wanted := slices.DeleteFunc([]Transport{SHM, RDMA}, func(t Transport) bool { return l.demanded != 0 && t != l.demanded })
-	// A transport that fails before another has chosen the port gets a second turn.
-	var portless []Transport
-	for _, t := range wanted {
-		if t == RDMA && addr.Addr().IsLoopback() && !l.backend.Loopback && l.addr != nil {
-			continue
-		}
-		if !l.allowed.has(t) {
-			l.fast = append(l.fast, fastTransport{transport: t, off: l.disabled(t)})
-			continue
-		}
-		err = l.keep(ctx, t, addr)
-		switch last := l.fast[len(l.fast)-1]; {
-		case errors.Is(err, syscall.EADDRINUSE) && !l.shared.Load() && !l.upgrades, err != nil && ctx.Err() != nil:
-			return err
-		case err == nil && l.addr == nil:
-			addr = last.keeper.Addr()
-			l.addr = net.TCPAddrFromAddrPort(addr)
-		case err != nil && addr.Port() == 0 && last.keeper != nil:
-			last.keeper.Close()
-			l.fast, portless = l.fast[:len(l.fast)-1], append(portless, t)
-		}
-	}
-	if l.addr == nil {
-		return err
-	}
-	for _, t := range portless {
-		_ = l.keep(ctx, t, addr) // its keeper has the error
-	}
-	return nil
+// A binding is one of a listener's addresses on RDMA.
+type binding struct {
+	addr netip.AddrPort
+	// keeper is nil if the listener does not use the binding, and why then says so.
+	keeper *setup.Keeper
+	why    error
 }
 
-// keep adds t to the listener, and says why it does not listen there yet.
-func (l *listener) keep(ctx context.Context, t Transport, addr netip.AddrPort) error {
-	f, err := fastTransport{transport: t}, setup.ErrLoopback
-	if t != RDMA || !addr.Addr().IsLoopback() || l.backend.Loopback {
-		f.keeper, err = l.startKeeper(ctx, t, addr)
+func (b *binding) err() error {
+	if b.keeper != nil {
+		return b.keeper.Err()
 	}
-	if err != nil && f.keeper != nil && runtime.GOOS != "linux" { // where it will never come
-		f.keeper.Close()
-		f.keeper = nil
-	}
-	if err != nil && f.keeper == nil {
-		f.off = fallbackFor(t, err)
-	}
-	l.fast = append(l.fast, f)
-	return err
+	return b.why
 }
 
-func (l *listener) startKeeper(ctx context.Context, t Transport, addr netip.AddrPort) (*setup.Keeper, error) {
-	cfg := l.setupConfig(t)
-	cfg.Changed = func(addr netip.AddrPort, err error) { l.logChange(t, addr, err) }
-	family := l.family
-	if l.upgrades { // the offer tells the dialer where, so any free port will do
-		family, addr = setup.AnyFamily, netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
-		if t == SHM {
-			addr = netip.AddrPortFrom(hostaddr.OwnLoopback(), 0)
+// bind takes the fast transports. It fails only if ctx ends, or the listener demands one and has none.
+func (l *listener) bind(ctx context.Context) error {
+	l.deskErr, l.beside.why = l.disabled(SHM), l.disabled(RDMA)
+	if l.allowed.has(SHM) {
+		l.mu.Lock()
+		l.desk, l.deskErr = desk.Open(wire.Listener, addrPortOf(l.addr).Port(), l.serveDesk)
+		l.mu.Unlock()
+	}
+	if l.allowed.has(RDMA) && !l.rdmaReaches(l.beside.addr.Addr()) {
+		l.beside.why = setup.ErrLoopback
+	} else if l.allowed.has(RDMA) {
+		// Dialers that do not greet come beside the TCP port. On iWARP nobody can.
+		l.keep(ctx, &l.beside)
+		if l.greets || l.demands() {
+			l.keep(ctx, &l.anywhere)
 		}
 	}
-	return setup.Keep(ctx, addr, family, cfg, &acceptor{l, t})
+	switch shm, rdma := l.lacks(SHM), l.lacks(RDMA); {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case !l.demands() || shm == nil || rdma == nil:
+		return nil
+	case l.allowed.has(RDMA):
+		return rdma
+	default:
+		return shm
+	}
+}
+
+func (l *listener) keep(ctx context.Context, b *binding) {
+	cfg, family := l.setupConfig(), l.family
+	cfg.NoIWARP = b == &l.beside
+	if b == &l.anywhere || !l.greets && !l.demands() {
+		cfg.Changed = l.logChange
+	}
+	if b == &l.anywhere && l.greets {
+		family = setup.AnyFamily
+	}
+	keeper, err := setup.Keep(ctx, b.addr, family, cfg, (*acceptor)(l))
+	if keeper != nil && errors.Is(err, errors.ErrUnsupported) && runtime.GOOS != "linux" { // where it will never come
+		keeper.Close()
+		keeper = nil
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	b.keeper, b.why = keeper, err
+}
+
+// lacks says why the listener is not on t now, or returns nil.
+func (l *listener) lacks(t Transport) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case Suspended(t):
+		return errSuspended
+	case t == SHM:
+		return l.deskErr
+	case l.anywhere.keeper != nil:
+		return l.anywhere.err()
+	}
+	return l.beside.err()
+}
+
+// unbind leaves the desk to the connections that are still open. RDMA's port is for the next process.
+func (l *listener) unbind() {
+	l.stopBinding()
+	l.rebinding.Lock()
+	defer l.rebinding.Unlock()
+	l.mu.Lock()
+	l.closed = true
+	l.closeDeskIfUnused()
+	keepers := [...]*setup.Keeper{l.beside.keeper, l.anywhere.keeper}
+	l.mu.Unlock()
+	for _, keeper := range keepers {
+		if keeper != nil {
+			keeper.Close()
+		}
+	}
+}
+
+// closeDeskIfUnused needs mu.
+func (l *listener) closeDeskIfUnused() {
+	if l.closed && len(l.conns) == 0 && l.desk != nil {
+		go l.desk.Close() // which waits for its goroutine
+		l.desk = nil
+	}
+}
+
+var errStandby error = reasoned{Disabled, errors.New("File was called before Accept, so the listener leaves it to other processes until its first Accept")}
+
+// standBy is for a listener that gives its socket away before any Accept. It may be a supervisor's,
+// which only holds the port for its workers. So it leaves them the port on RDMA too.
+func (l *listener) standBy() {
+	l.rebinding.Lock()
+	defer l.rebinding.Unlock()
+	l.mu.Lock()
+	keeper := l.beside.keeper
+	if l.accepts || keeper == nil {
+		l.mu.Unlock()
+		return
+	}
+	l.beside.keeper, l.beside.why, l.standing = nil, errStandby, true
+	l.mu.Unlock()
+	keeper.Close()
+}
+
+// rebind ends a standby. Accept goes on meanwhile, since a bind may wait for a driver.
+func (l *listener) rebind() {
+	l.rebinding.Lock()
+	defer l.rebinding.Unlock()
+	if l.binding.Err() == nil {
+		l.keep(l.binding, &l.beside)
+	}
+}
+
+func (l *listener) logMissing(ctx context.Context, level slog.Level, addr net.Addr, f Fallback) {
+	l.log.Log(ctx, level, "sluice: not listening on a transport", "local", addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
+}
+
+func (l *listener) logChange(addr netip.AddrPort, err error) {
+	local := net.TCPAddrFromAddrPort(addr)
+	if err != nil {
+		l.logMissing(context.Background(), slog.LevelWarn, local, fallbackFor(RDMA, err))
+		return
+	}
+	l.log.Info("sluice: now listening on a transport", "local", local, "transport", RDMA.String())
 }

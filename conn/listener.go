@@ -11,16 +11,18 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/atomic"
 
+	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/setup"
-	"github.com/sluice-rdma/sluice/internal/tie"
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
-// A Listener holds one port on several transports. It implements [net.Listener],
-// and is safe for concurrent use. One that becomes unreachable is closed.
+// A Listener is a TCP listener whose connections can join fast paths. It implements
+// [net.Listener], and is safe for concurrent use. One that becomes unreachable is closed.
 type Listener struct {
 	// The listener's goroutines refer to l, and not to this.
 	l       *listener
@@ -28,87 +30,42 @@ type Listener struct {
 }
 
 type listener struct {
-	// The 64-bit counters come first for alignment.
-	accepted [RDMA + 1]atomic.Uint64
-	refused  atomic.Uint64
+	// refused comes first for alignment.
+	refused atomic.Uint64
 
+	// These never change once Listen has returned.
 	*settings
-	network string
-	addr    net.Addr
 	tcp     *net.TCPListener
-	// shared says that other processes may serve the TCP port too, and reusesPort that they
-	// would do so with sockets of their own.
-	shared, reusesPort atomic.Bool
-	running            sync.WaitGroup
-	// life ends the handshakes that are under way.
-	life context.Context
-	end  context.CancelFunc
-	// rebinding is held while keepers are closed or replaced. open ends at Close, so that
+	addr    net.Addr
+	family  setup.Family
+	backlog int
+	// rebinding is held while keepers are closed or replaced. binding ends at Close, so that
 	// this does not wait for a bind.
 	rebinding   sync.Mutex
-	open        context.Context
+	binding     context.Context
 	stopBinding context.CancelFunc
 
-	backlog backlog
-	// The backlog's lock guards the fields below.
-	announced map[uint16][]*announcement // by the dialer's port
-	sessions  map[tie.ID]*session
-	joining   int
-	searches  []chan<- bool
-	// failing says that the backlog may hold an error of the TCP listener.
-	failing bool
-	use     listenerUse
-	// fast needs the lock once Listen has returned.
-	fast []fastTransport
-}
+	// mu guards the fields below. changed is broadcast when queue, inKernel or closed do.
+	mu      sync.Mutex
+	changed sync.Cond
+	closed  bool
+	// shared says that other processes may serve the TCP port too, and reusesPort that they
+	// would do so with sockets of their own.
+	shared, reusesPort bool
+	// accepts and gaveFile say that Accept and File have been called, and standing that beside
+	// waits for the first.
+	accepts, standing, gaveFile bool
+	accepted                    [RDMA + 1]uint64
+	beside, anywhere            binding
+	desk                        *desk.Desk
+	deskErr                     error
 
-func newListener(network string, s *settings, size int) *listener {
-	l := &listener{settings: s, network: network, announced: map[uint16][]*announcement{}, sessions: map[tie.ID]*session{}}
-	l.life, l.end = context.WithCancel(context.Background())
-	l.open, l.stopBinding = context.WithCancel(l.life)
-	l.backlog.room, l.backlog.size, l.backlog.changed.L = size, size, &l.backlog.mu
-	return l
-}
-
-// A fastTransport is RDMA or SHM on a listener. Without a keeper, off says why.
-type fastTransport struct {
-	transport Transport
-	keeper    *setup.Keeper
-	off       Fallback
-	// released says that the keeper is closed for a standby.
-	released bool
-}
-
-// fallback says why the listener is not on the transport now, if it is not.
-func (f fastTransport) fallback() (_ Fallback, missing bool) {
-	if f.keeper == nil {
-		return f.off, true
-	}
-	if f.released {
-		return Fallback{f.transport, Disabled, "File was called before Accept, so the listener leaves it to other processes until its first Accept"}, true
-	}
-	if err := f.keeper.Err(); err != nil {
-		return fallbackFor(f.transport, err), true
-	}
-	return Fallback{}, false
-}
-
-// plain reports whether the listener has only a TCP socket, and can never gain more.
-func (l *listener) plain() bool {
-	return !l.upgrades && !slices.ContainsFunc(l.fastTransports(), func(f fastTransport) bool { return f.keeper != nil })
-}
-
-func (l *listener) logMissing(ctx context.Context, level slog.Level, addr net.Addr, f Fallback) {
-	l.log.Log(ctx, level, "sluice: not listening on a transport", "local", addr, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
-}
-
-func (l *listener) logChange(t Transport, addr netip.AddrPort, err error) {
-	local := net.TCPAddrFromAddrPort(addr)
-	if err != nil {
-		l.logMissing(context.Background(), slog.LevelWarn, local, fallbackFor(t, err))
-		return
-	}
-	l.log.Info("sluice: now listening on a transport", "local", local, "transport", t.String())
+	// conns has the open connections, and names those whose dialer has proved itself.
+	conns map[ends]*connection
+	names map[wire.ID]*connection
+	// expected has the calls that are announced, with the connection that each is about.
+	expected map[netip.AddrPort]*connection
+	intake
 }
 
 func (l *listener) start(ctx context.Context) *Listener {
@@ -119,9 +76,10 @@ func (l *listener) start(ctx context.Context) *Listener {
 		l.logMissing(ctx, slog.LevelInfo, l.addr, f)
 	}
 	l.log.DebugContext(ctx, "sluice: listening", "local", l.addr, "transports", fmt.Sprintf("%v", stats.Transports))
-	if l.tcp != nil && !l.plain() {
-		l.running.Go(l.acceptSockets)
-	}
+	l.offer(false) // which has the devices asked for their addresses
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.scheduleTend()
 	return public
 }
 
@@ -130,7 +88,8 @@ type ListenerStats struct {
 	// Transports are those that it listens on now, and Fallbacks says why not on others.
 	Transports []Transport
 	Fallbacks  []Fallback
-	// Accepted counts the connections that Accept has returned.
+	// Accepted counts the connections that Accept has returned: under TCP until they join a fast
+	// path, and then under that.
 	Accepted map[Transport]uint64
 	// Waiting is how much of [ListenConfig.Backlog] is in use, and Refused counts the
 	// handshakes that came to nothing.
@@ -142,26 +101,27 @@ type ListenerStats struct {
 func (ln *Listener) Stats() ListenerStats {
 	l := ln.l
 	s := ListenerStats{Accepted: map[Transport]uint64{}, Refused: l.refused.Load()}
-	for _, fast := range l.fastTransports() {
-		if f, missing := fast.fallback(); missing {
-			s.Fallbacks = append(s.Fallbacks, f)
-		} else {
-			s.Transports = append(s.Transports, fast.transport)
+	for _, t := range [...]Transport{SHM, RDMA} {
+		switch err := l.lacks(t); {
+		case err == nil:
+			s.Transports = append(s.Transports, t)
+		case errors.Is(err, setup.ErrLoopback), !l.allowed.has(t) && (l.network == "rdma" || l.network == "shm"):
+		default:
+			s.Fallbacks = append(s.Fallbacks, fallbackFor(t, err))
 		}
 	}
-	if l.tcp != nil && l.allowed.has(TCP) {
+	if !l.demands() {
 		s.Transports = append(s.Transports, TCP)
 	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for t := TCP; t <= RDMA; t++ {
-		if n := l.accepted[t].Load(); n > 0 || slices.Contains(s.Transports, t) {
+		if n := l.accepted[t]; n > 0 || slices.Contains(s.Transports, t) {
 			s.Accepted[t] = n
 		}
 	}
-	b := &l.backlog
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.state == listening {
-		s.Waiting = b.size - b.room
+	if !l.closed {
+		s.Waiting = l.waiting()
 	}
 	return s
 }
@@ -173,52 +133,32 @@ func (l *listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: l.network, Addr: l.addr, Err: err}
 }
 
-// Accept returns the next connection, a [*Conn], in the order of the dials. One whose
-// handshake takes over half a second is passed by later ones. The failure of a single
-// connection is counted and logged, and never returned. Nor is the loss of a device: Accept
-// waits on while the listener binds again.
+// Accept returns the next connection, a [*Conn]. Its errors are those of package net's: a failure
+// of a fast path is counted and logged, and never returned.
 func (ln *Listener) Accept() (net.Conn, error) {
 	defer runtime.KeepAlive(ln)
 	l := ln.l
 	c, err := l.next()
 	if err != nil {
-		return nil, err
-	}
-	l.accepted[c.transport].Inc()
-	l.log.Debug("sluice: accepted", "local", c.local, "remote", c.remote, "transport", c.transport.String())
-	return c, nil
-}
-
-func (l *listener) next() (*Conn, error) {
-	if l.plain() {
-		tcp, err := l.tcp.AcceptTCP()
-		if err != nil {
-			return nil, err
-		}
-		return l.plainConn(tcp), nil
-	}
-	l.noteAccept()
-	p, err := l.backlog.next()
-	if err != nil {
 		return nil, l.opError("accept", err)
 	}
-	return p.c, p.err
+	l.log.Debug("sluice: accepted", "local", c.local, "remote", c.remote)
+	return c.public(), nil
 }
 
 // SetDeadline is as in [net.TCPListener].
-func (ln *Listener) SetDeadline(t time.Time) (err error) {
+func (ln *Listener) SetDeadline(t time.Time) error {
 	defer runtime.KeepAlive(ln)
 	l := ln.l
-	if l.plain() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		return l.opError("set", net.ErrClosed)
+	}
+	if l.deadline = t; !l.borrowed {
 		return l.tcp.SetDeadline(t)
 	}
-	l.backlog.update(func() {
-		l.backlog.deadline = t
-		if l.backlog.state != listening {
-			err = l.opError("set", net.ErrClosed)
-		}
-	})
-	return err
+	return nil
 }
 
 // File returns a copy of the TCP socket, as in [net.TCPListener], for a new process to pass
@@ -229,17 +169,19 @@ func (ln *Listener) SetDeadline(t time.Time) (err error) {
 func (ln *Listener) File() (*os.File, error) {
 	defer runtime.KeepAlive(ln)
 	l := ln.l
-	if l.tcp == nil {
-		return nil, l.opError("file", fmt.Errorf("%w: the listener has no TCP socket; listen on the network \"tcp\" or \"sluice\"", errors.ErrUnsupported))
-	}
-	l.shared.Store(true)
-	l.reusesPort.Store(false)
 	f, err := l.tcp.File()
-	if err == nil {
-		l.standBy()
+	if err != nil {
+		return nil, err
 	}
-	return f, err
+	l.mu.Lock()
+	l.shared, l.reusesPort, l.gaveFile = true, false, true
+	l.mu.Unlock()
+	l.standBy()
+	return f, nil
 }
+
+// SyscallConn is as in [net.TCPListener].
+func (ln *Listener) SyscallConn() (syscall.RawConn, error) { return ln.l.tcp.SyscallConn() }
 
 // Close frees the port, and resets the connections that have not been accepted, as TCP does.
 //
@@ -252,36 +194,27 @@ func (ln *Listener) Close() error {
 }
 
 func (l *listener) close() error {
-	b := &l.backlog
-	again, next := false, closed
-	if l.shared.Load() {
-		next = draining
+	l.mu.Lock()
+	reusesPort := l.reusesPort && l.accepts
+	l.mu.Unlock()
+	if reusesPort { // the kernel resets what is queued, although another socket could serve it
+		l.drain()
 	}
-	b.update(func() {
-		again = b.state != listening
-		if !again {
-			b.state = next
-			b.arriving++ // for what is being accepted just now
-		}
-	})
+	l.mu.Lock()
+	again, shared := l.closed, l.shared
+	l.closed = true
+	l.stopWatching()
+	l.changed.Broadcast()
+	l.mu.Unlock()
 	if again {
 		return l.opError("close", net.ErrClosed)
 	}
-	if l.tcp != nil {
-		l.closeSocket()
-	}
-	l.closeFast()
-	b.update(func() { b.arriving-- })
-	if next == draining {
-		time.AfterFunc(holdLimit, l.finish)
+	if shared {
+		time.AfterFunc(holdLimit, l.resetWaiting)
 	} else {
-		l.finish()
+		l.resetWaiting()
 	}
-	return nil
-}
-
-// finish closes the backlog first, or Accept could get a socket whose tie has been cut short.
-func (l *listener) finish() {
-	l.backlog.close()
-	l.end()
+	err := l.tcp.Close()
+	l.unbind()
+	return err
 }

@@ -1,97 +1,63 @@
 package conn
 
 import (
-	"cmp"
 	"net"
 	"time"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/socket"
 )
 
-// SetLinger is as in [net.TCPConn]. Zero makes Close a reset, and a positive
-// number of seconds replaces [Config.CloseTimeout].
-func (c *Conn) SetLinger(sec int) error {
-	if c.tcp != nil {
-		return c.tcp.SetLinger(sec)
+// set changes an option of the socket, which a connection has whatever carries its bytes.
+func (c *Conn) set(f func(*net.TCPConn) error) error {
+	if c.c.closed.Load() { // the socket may outlast Close
+		return c.wrap("set", net.ErrClosed)
 	}
-	return c.wrap("set", engine.Of(c).SetLinger(time.Duration(sec)*time.Second))
+	return c.wrap("set", socket.Cause(f(c.c.stream.Socket().TCP)))
 }
 
-// SetReadBuffer is as in [net.TCPConn], and replaces [Config.WindowSize]. What
-// the peer has been granted already stays granted.
+// SetLinger is as in [net.TCPConn]. A positive number of seconds also replaces [Config.CloseTimeout].
+func (c *Conn) SetLinger(sec int) error { return c.wrap("set", c.c.stream.SetLinger(sec)) }
+
+// SetReadBuffer is as in [net.TCPConn]. A fast path holds up to 1 MiB besides.
 func (c *Conn) SetReadBuffer(bytes int) error {
-	if c.tcp != nil {
-		return c.tcp.SetReadBuffer(bytes)
-	}
-	return c.wrap("set", engine.Of(c).SetWindow(bytes))
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetReadBuffer(bytes) })
 }
 
-// SetWriteBuffer is as in [net.TCPConn]. It has no effect on the other
-// transports, where the peer's window is the buffer.
+// SetWriteBuffer is as in [net.TCPConn].
 func (c *Conn) SetWriteBuffer(bytes int) error {
-	if c.tcp != nil {
-		return c.tcp.SetWriteBuffer(bytes)
-	}
-	return c.wrap("set", engine.Of(c).CheckOpen())
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetWriteBuffer(bytes) })
 }
 
-// SetNoDelay is as in [net.TCPConn]. It has no effect on RDMA and shared memory.
-// There a write goes out at once, except that writes of up to 4 KiB are coalesced
-// while the peer's library is half its receive queue behind, until it catches up
-// or for at most about 10 ms.
+// SetNoDelay is as in [net.TCPConn]. A fast path never delays a write.
 func (c *Conn) SetNoDelay(noDelay bool) error {
-	if c.tcp != nil {
-		return c.tcp.SetNoDelay(noDelay)
-	}
-	return c.wrap("set", engine.Of(c).CheckOpen())
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetNoDelay(noDelay) })
 }
 
-// SetKeepAlive is as in [net.TCPConn], and turns [Config.LivenessTimeout] on or off.
+// SetKeepAlive is as in [net.TCPConn].
 func (c *Conn) SetKeepAlive(keepalive bool) error {
-	if c.tcp != nil {
-		return c.tcp.SetKeepAlive(keepalive)
-	}
-	return c.wrap("set", engine.Of(c).SetKeepAlive(keepalive, 0))
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetKeepAlive(keepalive) })
 }
 
-// SetKeepAlivePeriod is as in [net.TCPConn]. On the other transports it stands
-// for [Conn.SetKeepAliveConfig] with only Idle set, and does not turn liveness on.
+// SetKeepAlivePeriod is as in [net.TCPConn].
 func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
-	if c.tcp != nil {
-		return c.tcp.SetKeepAlivePeriod(d)
-	}
-	return c.wrap("set", engine.Of(c).SetLiveness(livenessOf(net.KeepAliveConfig{Idle: d})))
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetKeepAlivePeriod(d) })
 }
 
-// SetKeepAliveConfig is as in [net.TCPConn]. On the other transports, the liveness
-// timeout becomes Idle plus Interval times Count. That second part is 15 seconds
-// unless both are given, and with none of the three given the timeout stays.
+// SetKeepAliveConfig is as in [net.TCPConn].
 func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
-	if c.tcp != nil {
-		return c.tcp.SetKeepAliveConfig(config)
-	}
-	return c.wrap("set", engine.Of(c).SetKeepAlive(config.Enable, livenessOf(config)))
+	return c.set(func(tcp *net.TCPConn) error { return tcp.SetKeepAliveConfig(config) })
 }
 
-func livenessOf(config net.KeepAliveConfig) time.Duration {
-	idle, probing := max(config.Idle, 0), max(config.Interval, 0)*time.Duration(max(config.Count, 0))
-	if idle == 0 && probing == 0 {
-		return 0
+// configure applies the settings that are the socket's. They fail only on one that has ended.
+func (s *settings) configure(tcp *net.TCPConn) {
+	if s.liveness != 0 {
+		const probes = 3
+		_ = tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: s.liveness > 0, Idle: s.liveness / 2, Interval: s.liveness / 2 / probes, Count: probes})
 	}
-	return cmp.Or(idle, engine.DefaultLiveness/2) + cmp.Or(probing, engine.DefaultLiveness/2)
+	// A size that is set also ends the kernel's own tuning, which as a rule gets further.
+	if s.window != 0 && s.window < tunedWindow {
+		_ = tcp.SetReadBuffer(s.window)
+	}
 }
 
-// livenessFor returns the LivenessTimeout that a dialer's or a listener's fields stand for.
-func livenessFor(period time.Duration, config net.KeepAliveConfig) time.Duration {
-	switch {
-	case config.Enable:
-	case period < 0:
-		return -1
-	default:
-		config = net.KeepAliveConfig{Idle: period}
-	}
-	if timeout := livenessOf(config); timeout > 0 {
-		return max(timeout, engine.MinLiveness)
-	}
-	return 0
-}
+const tunedWindow = 4 << 20

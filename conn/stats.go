@@ -5,22 +5,18 @@ import (
 	"slices"
 	"sync"
 
-	"go.uber.org/atomic"
-
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/link"
 )
 
-// Stats counts the work of a connection, or of several. On TCP, only the bytes
-// read and written are counted.
+// Stats counts the work of a connection, or of several.
 type Stats struct {
 	BytesRead, BytesWritten uint64
-	// CreditStalls counts the times that sending waited for the peer's library, and
-	// WindowStalls the Writes that waited for the peer's application.
+	// CreditStalls counts the times that a Write waited for room on the fast path. WindowStalls
+	// counts those of them after which it went on over TCP, because the peer did not read.
 	CreditStalls, WindowStalls uint64
-	// MessagesSent and MessagesReceived count SENDs, with those that carry no bytes.
+	// MessagesSent and MessagesReceived count SENDs on RDMA, with those that carry no bytes.
 	MessagesSent, MessagesReceived uint64
-	// RegisteredBytes is the pool's memory that is held now. On RDMA it is pinned.
+	// RegisteredBytes is the pinned memory that is held now.
 	RegisteredBytes int64
 }
 
@@ -35,16 +31,30 @@ func (s *Stats) add(t Stats) {
 }
 
 // Stats returns the connection's counters. It works after Close too.
-func (c *Conn) Stats() Stats { return c.meter.read() }
+func (c *Conn) Stats() Stats { return c.c.stats() }
 
-// TransportTotals sums up the connections of one transport.
+func (c *connection) stats() Stats {
+	n := c.stream.Counters()
+	return Stats{n.BytesRead, n.BytesWritten, n.Stalls, n.Overflows, n.FramesSent, n.FramesReceived, n.RegisteredBytes}
+}
+
+// since returns what has been counted after t.
+func (s Stats) since(t Stats) Stats {
+	return Stats{
+		s.BytesRead - t.BytesRead, s.BytesWritten - t.BytesWritten, s.CreditStalls - t.CreditStalls, s.WindowStalls - t.WindowStalls,
+		s.MessagesSent - t.MessagesSent, s.MessagesReceived - t.MessagesReceived, s.RegisteredBytes,
+	}
+}
+
+// TransportTotals sums up the connections of one transport. Each counts under TCP until it joins a
+// fast path, and from then on under that.
 type TransportTotals struct {
-	// Opened counts every connection, and Open those that have not been closed.
+	// Opened counts those that have come under it, and Open those that are under it now.
 	Opened, Open uint64
 	// Lost counts those that ended other than by a Close on either end. It stays
 	// zero for TCP.
 	Lost uint64
-	// OnTCP counts the open ones that have lost their RDMA path, and go on over TCP.
+	// OnTCP counts the open ones that have lost their fast path, and go on over TCP.
 	OnTCP uint64
 	Stats
 }
@@ -57,26 +67,28 @@ type Totals struct {
 	Fallbacks map[Reason]uint64
 	// Switches counts the changes of path.
 	Switches map[SwitchCause]uint64
-	// Refused counts the handshakes that listeners turned away, on a fast transport or on
-	// the network "sluice".
+	// Refused counts the handshakes that listeners turned away.
 	Refused uint64
 	// CompletionErrors counts failed work requests by status, such as "retry
-	// exceeded". Only the first of each connection counts.
+	// exceeded". Only the first of each path counts.
 	CompletionErrors map[string]uint64
 }
 
 // ReadTotals returns the process's counters. It visits every open connection.
 func ReadTotals() Totals {
 	totals := Totals{Transports: map[Transport]TransportTotals{}, CompletionErrors: link.CompletionErrors()}
+	ledger.banking.Lock()
+	defer ledger.banking.Unlock()
 	ledger.mu.Lock()
 	sums, open := ledger.closed, slices.Collect(maps.Keys(ledger.open))
 	totals.Fallbacks, totals.Switches, totals.Refused = maps.Clone(ledger.fallbacks), maps.Clone(ledger.switches), ledger.refused
 	ledger.mu.Unlock()
-	for _, m := range open {
-		sums[m.transport].Open++
-		sums[m.transport].add(m.contribution())
-		if m.stream != nil && m.stream.Paths().OnTCP {
-			sums[m.transport].OnTCP++
+	for _, c := range open {
+		sum := &sums[c.account.transport]
+		sum.Open++
+		sum.add(c.stats().since(c.account.banked))
+		if c.account.transport != TCP && c.onTCP.Load() {
+			sum.OnTCP++
 		}
 	}
 	for t := TCP; t <= RDMA; t++ {
@@ -88,15 +100,18 @@ func ReadTotals() Totals {
 // ledger lists the open connections and sums up the closed ones. Open ones are
 // added only by ReadTotals, so that they share no counter while they work.
 var ledger = struct {
-	// mu guards the fields below. Every dial, accept and close takes it, so it must
-	// not be held while a meter or a connection is locked.
+	// banking is held for reading to move counts from a connection's account to closed, and for
+	// writing to add up both. So no total ever falls.
+	banking sync.RWMutex
+	// mu guards the fields below. Every dial, accept and close takes it, so no other lock is
+	// taken under it.
 	mu        sync.Mutex
-	open      map[*meter]struct{}
+	open      map[*connection]struct{}
 	closed    [RDMA + 1]TransportTotals
 	fallbacks map[Reason]uint64
 	switches  map[SwitchCause]uint64
 	refused   uint64
-}{open: map[*meter]struct{}{}, fallbacks: map[Reason]uint64{}, switches: map[SwitchCause]uint64{}}
+}{open: map[*connection]struct{}{}, fallbacks: map[Reason]uint64{}, switches: map[SwitchCause]uint64{}}
 
 func record(f func()) {
 	ledger.mu.Lock()
@@ -104,78 +119,51 @@ func record(f func()) {
 	f()
 }
 
-// A meter is a connection's counters. It does not refer to the Conn, which can
-// therefore be collected.
-type meter struct {
-	// in and out count the bytes of a TCP connection. They come first for alignment.
-	in, out atomic.Uint64
+func openConnections() (open []*connection) {
+	record(func() { open = slices.Collect(maps.Keys(ledger.open)) })
+	return open
+}
 
+// An account says under which transport a connection counts, and what of it the ledger has.
+// Changing it takes the connection's lock, and banking.
+type account struct {
 	transport Transport
-	stream    meteredStream // nil on TCP
-
-	// mu guards the fields below. It is taken before the stream's lock and the ledger's.
-	mu      sync.Mutex
-	retired bool
-	final   Stats
+	banked    Stats
+	retired   bool
 }
 
-// A meteredStream is what a meter needs of a *engine.Conn.
-type meteredStream interface {
-	Counters() engine.Counters
-	Paths() engine.Paths
-	Close() error
-}
-
-func newMeter(t Transport, s meteredStream) *meter {
-	m := &meter{transport: t, stream: s}
+func (c *connection) enrol() {
 	record(func() {
-		ledger.open[m] = struct{}{}
-		ledger.closed[t].Opened++
+		ledger.open[c] = struct{}{}
+		ledger.closed[TCP].Opened++
 	})
-	return m
 }
 
-func (m *meter) read() Stats {
-	if m.stream == nil {
-		return Stats{BytesRead: m.in.Load(), BytesWritten: m.out.Load()}
-	}
-	c := m.stream.Counters()
-	return Stats{c.BytesRead, c.BytesWritten, c.CreditStalls, c.WindowStalls, c.FramesSent, c.FramesReceived, c.RegisteredBytes}
-}
-
-// contribution returns what m adds to the totals. It is fixed once m has retired,
-// so that no total ever falls.
-func (m *meter) contribution() Stats {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.retired {
-		return m.final
-	}
-	return m.read()
-}
-
-// retire moves m's counters to the ledger's sums for closed connections, once.
-func (m *meter) retire() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.retired {
+// bank has the connection count under next from now on, or with zero nowhere. It needs mu.
+func (c *connection) bank(next Transport) {
+	a := &c.account
+	if next == a.transport || a.retired {
 		return
 	}
-	m.retired, m.final = true, m.read()
-	m.final.RegisteredBytes = 0
+	ledger.banking.RLock()
+	defer ledger.banking.RUnlock()
+	now := c.stats()
+	now.RegisteredBytes = 0
 	record(func() {
-		delete(ledger.open, m)
-		ledger.closed[m.transport].add(m.final)
+		ledger.closed[a.transport].add(now.since(a.banked))
+		if a.banked, a.retired = now, next == 0; a.retired {
+			delete(ledger.open, c)
+		} else {
+			a.transport = next
+			ledger.closed[next].Opened++
+		}
 	})
 }
 
-// abandoned closes a connection that became unreachable without Close, as package
-// net does a socket.
-func (m *meter) abandoned() {
-	go func() {
-		if m.stream != nil {
-			_ = m.stream.Close()
-		}
-		m.retire()
-	}()
+func (c *connection) retire() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	descriptors.Sub(c.holding)
+	c.holding = 0
+	c.bank(0)
 }

@@ -6,7 +6,7 @@ import "strconv"
 type Transport uint8
 
 const (
-	// TCP is a plain TCP socket. Only the network "sluice" adds bytes, at its start.
+	// TCP is the socket that every connection has.
 	TCP Transport = iota + 1
 	// SHM is shared memory between processes in one network namespace of a Linux host.
 	SHM

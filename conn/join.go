@@ -1,0 +1,301 @@
+package conn
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+// A join gets a dialer's connection a fast path: see join_shm.go and join_rdma.go. It runs on a
+// goroutine of its own, while the connection goes on over TCP.
+
+// A motive is why a join is tried. A stronger one takes less account of earlier failures.
+type motive uint8
+
+const (
+	byTraffic motive = iota
+	// byLoss: the connection has had a path, so the peer is known to be able.
+	byLoss
+	byQuestion
+	byDemand
+)
+
+const (
+	// stepLimit bounds each wait for the peer, unless the dial demands a path.
+	stepLimit = 4 * time.Second
+	// The pause after a join that has failed doubles from firstPause: to lostPause for a connection
+	// that has had a path, and otherwise to lastPause. It starts over once a path has lasted lostPause.
+	firstPause = 250 * time.Millisecond
+	lostPause  = 5 * time.Second
+	lastPause  = time.Minute
+)
+
+// A joiner is the dialer's part of a connection, whose mu guards it.
+type joiner struct {
+	// These never change. desk, if not nil, is where a listener on this host can ask for a join.
+	tcpDialer *net.Dialer
+	desk      *dialerDesk
+
+	// join is the one that is under way.
+	join *join
+	// notBefore is when traffic may start the next, and joined when the last has succeeded.
+	notBefore, joined time.Time
+	pause             time.Duration
+	timer             *time.Timer
+	// proposed is the secret, until the listener has taken it.
+	proposed wire.Secret
+	// offers counts those that have come.
+	offers int
+}
+
+type join struct {
+	motive motive
+	cancel context.CancelFunc
+	// err is set before done is closed.
+	done chan struct{}
+	err  error
+}
+
+// startJoin returns the join that is under way, if there is one or should be.
+func (c *connection) startJoin(why motive) *join {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.join != nil:
+		return c.join
+	case c.closed.Load() || c.stream.Path() != nil || why < byQuestion && time.Now().Before(c.notBefore):
+		return nil
+	case why == byTraffic && c.info.Tied:
+		why = byLoss
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	j := &join{motive: why, cancel: cancel, done: make(chan struct{})}
+	c.join = j
+	go func() {
+		defer close(j.done)
+		defer cancel()
+		var fallbacks []Fallback
+		fallbacks, j.err = c.joinBest(ctx, why)
+		c.joinEnded(fallbacks, j.err)
+	}()
+	return j
+}
+
+// awaitJoin leaves the join running if ctx ends first.
+func (c *connection) awaitJoin(ctx context.Context, why motive) error {
+	for {
+		j := c.startJoin(why)
+		if j == nil {
+			return nil
+		}
+		select {
+		case <-j.done:
+			if j.err == nil || j.motive >= why {
+				return j.err
+			}
+		case <-ctx.Done():
+			c.noteSilence()
+			return ctx.Err()
+		}
+	}
+}
+
+func (c *connection) noteSilence() {
+	why := c.whyTCP()
+	why.Reason, why.Detail = Silent, "the peer has not answered yet; its process may be stalled, or the network may drop RDMA traffic (UDP port 4791 for RoCE)"
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.join != nil && c.transport == TCP && len(c.fallbacks) == 0 {
+		c.fallbacks = []Fallback{why}
+	}
+}
+
+func (c *connection) stopJoining() {
+	c.mu.Lock()
+	if c.join != nil {
+		c.join.cancel()
+	}
+	if c.timer != nil {
+		c.timer.Stop()
+	}
+	c.mu.Unlock()
+	c.desk.forget(c)
+}
+
+// errNoWay is a transport's error where it could never reach the peer, which needs no Fallback.
+var errNoWay = errors.New("it does not lead there")
+
+// joinBest tries the transports, best first. Its error is that of the last which could have served.
+func (c *connection) joinBest(ctx context.Context, why motive) (fallbacks []Fallback, failure error) {
+	if err := c.stream.CanInstall(); err != nil {
+		return nil, err
+	}
+	var tried asking
+	for _, t := range [...]Transport{SHM, RDMA} {
+		try := c.joinSHM
+		if t == RDMA {
+			try = c.joinRDMA
+		}
+		err := try(ctx, why, &tried)
+		switch {
+		case err == nil:
+			return fallbacks, nil
+		case ctx.Err() != nil:
+			return nil, net.ErrClosed
+		case errors.Is(err, errNoWay) && c.allowed != only(t):
+			continue
+		case c.allowed.has(t):
+			failure = err
+		case c.network == "rdma" || c.network == "shm":
+			continue
+		}
+		fallbacks = append(fallbacks, fallbackFor(t, err))
+	}
+	return fallbacks, cmp.Or(failure, fmt.Errorf("%w: no allowed transport leads there", syscall.ENETUNREACH))
+}
+
+func (c *connection) joinEnded(fallbacks []Fallback, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.join = nil
+	if fallbacks != nil || err == nil {
+		for _, f := range fallbacks {
+			c.reportFallback(f)
+		}
+		c.fallbacks = fallbacks
+	}
+	if err == nil {
+		c.joined = time.Now()
+		go c.log.Debug("sluice: joined", "local", c.local, "remote", c.remote, "transport", c.transport.String())
+		return
+	}
+	c.backOff()
+	if c.info.Tied && (c.offer == nil || !c.offer.Closed || c.transport == SHM) {
+		c.rejoinLater()
+	}
+}
+
+// reportFallback counts each reason once for a connection, however often it tries.
+func (c *connection) reportFallback(f Fallback) {
+	if slices.ContainsFunc(c.fallbacks, func(old Fallback) bool { return old.Transport == f.Transport && old.Reason == f.Reason }) {
+		return
+	}
+	record(func() { ledger.fallbacks[f.Reason]++ })
+	go c.log.Info("sluice: transport passed over", "remote", c.remote, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
+}
+
+func (c *connection) backOff() {
+	longest := lastPause
+	if c.info.Tied {
+		longest = lostPause
+	}
+	c.pause = min(max(2*c.pause, firstPause), longest)
+	c.notBefore = time.Now().Add(c.pause)
+}
+
+// scheduleRejoin follows the loss of a path. It needs mu.
+func (c *connection) scheduleRejoin() {
+	if time.Since(c.joined) > lostPause {
+		c.pause = 0
+	}
+	c.backOff()
+	c.rejoinLater()
+}
+
+// rejoinLater tries again after the pause, unless the connection has been quiet all that time. It
+// then goes on as a new one would. It needs mu.
+func (c *connection) rejoinLater() {
+	before := c.stats()
+	c.after(time.Until(c.notBefore), func() {
+		now := c.stats()
+		if now.BytesRead+now.BytesWritten != before.BytesRead+before.BytesWritten || c.demands() {
+			c.startJoin(byLoss)
+			return
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.pause < lostPause { // the outage may be what keeps it quiet
+			c.backOff()
+			c.rejoinLater()
+		}
+	})
+}
+
+// after needs mu.
+func (c *connection) after(d time.Duration, f func()) {
+	if c.timer != nil {
+		c.timer.Stop()
+	}
+	if !c.closed.Load() {
+		c.timer = time.AfterFunc(d, f)
+	}
+}
+
+func stepContext(ctx context.Context, why motive) (context.Context, context.CancelFunc) {
+	if why == byDemand {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, stepLimit)
+}
+
+func (o *observer) Offered(offer wire.Offer) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.offer = &offer
+	o.offers++
+}
+
+var errNoOffer = fmt.Errorf(`%w: the server did not answer; it is stalled, or does not listen on the network "sluice"`, syscall.ETIMEDOUT)
+
+// An asking is the result of awaitOffer, which one join calls once at most.
+type asking struct {
+	done  bool
+	offer wire.Offer
+	err   error
+}
+
+// offerFor returns the listener's offer to a dialer that has greeted.
+func (c *connection) offerFor(ctx context.Context, why motive, a *asking) (wire.Offer, error) {
+	if !a.done {
+		a.done = true
+		a.offer, a.err = c.awaitOffer(ctx, why)
+	}
+	return a.offer, a.err
+}
+
+// awaitOffer asks for one if there is none yet, or if the last was an early one with no address.
+func (c *connection) awaitOffer(ctx context.Context, why motive) (offer wire.Offer, err error) {
+	seen := 0
+	has := func() bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.offer != nil {
+			offer = *c.offer
+		}
+		return c.offers > seen
+	}
+	if c.stream.Pump(); has() && (len(offer.RDMA) > 0 || !offer.Early) {
+		return offer, nil
+	}
+	c.mu.Lock()
+	seen = c.offers
+	c.mu.Unlock()
+	ctx, cancel := stepContext(ctx, why)
+	defer cancel()
+	c.stream.Ask()
+	switch err = c.stream.Await(ctx, has); {
+	case errors.Is(err, context.DeadlineExceeded):
+		err = errNoOffer
+	case errors.Is(err, stream.ErrEnded):
+		err = fmt.Errorf("%w: %w", syscall.ECONNREFUSED, err)
+	}
+	return offer, err
+}

@@ -1,0 +1,174 @@
+package conn
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+// joinRDMA first needs an offer, and a secret that the listener knows. A dialer that has greeted
+// gets that in band, and any other by a call on the side: see introduce.go.
+func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) error {
+	host := addrPortOf(c.remote).Addr()
+	_, greeted, _ := c.stream.Secret()
+	switch {
+	case !greeted && !c.rdmaReaches(host):
+		return fmt.Errorf("%w: RDMA %w (%w)", syscall.ENETUNREACH, errNoWay, setup.ErrLoopback)
+	case c.allowed.has(RDMA) && !greeted && !c.lists(host):
+		return reasoned{Unlisted, fmt.Errorf("%s is not in %s or Config.RDMANets; add its network, or auto if it is in a subnet of this host's", host, envRDMANets)}
+	}
+	if err := c.admits(RDMA); err != nil {
+		return err
+	}
+	// This host's lack of a device is remembered once, and not for each peer.
+	if err := c.routeTo(netip.Addr{}, netip.AddrPort{}).try(why, func() error { return setup.CheckHost(ctx, c.setupConfig()) }); err != nil {
+		return err
+	}
+
+	var offer wire.Offer
+	var err error
+	if !greeted {
+		offer, err = c.introduced(ctx, why)
+		// iWARP shares TCP's ports, so no listener is found beside one. A dial that demands RDMA
+		// has no use for a plain server, and can ask in band.
+		if greeted = errors.Is(err, setup.ErrIWARP) && why == byDemand; greeted {
+			err = c.stream.Greet(wire.Greeting{Messages: c.backend.Messages, Secret: c.secret()})
+		}
+	}
+	if greeted && err == nil {
+		offer, err = c.offerFor(ctx, why, asked)
+	}
+	if err != nil {
+		return err
+	}
+
+	var failure error
+	for _, to := range c.likeliestFirst(offer.RDMA) {
+		from := c.sourceFor(to)
+		err := c.routeTo(from, to).try(why, func() error { return c.joinAt(ctx, why, from, to) })
+		if err == nil || ctx.Err() != nil {
+			return err
+		}
+		failure = cmp.Or(failure, err)
+	}
+	return cmp.Or(failure, errNotOffered)
+}
+
+// lists reports whether a dial that has not greeted may try RDMA for an address. Under auto,
+// resolving the address shows whether its subnet is an RDMA port's.
+func (s *settings) lists(ip netip.Addr) bool {
+	return covers(s.rdmaNets, ip) || s.autoNets && hostaddr.OnLink(ip) || s.demands() && len(s.rdmaNets) == 0
+}
+
+func (c *connection) routeTo(from netip.Addr, to netip.AddrPort) route {
+	return route{transport: RDMA, provider: c.backend.RDMA, options: c.fabric, from: from, to: to}
+}
+
+// likeliestFirst returns the offered addresses that RDMA can reach: the peer's address on
+// TCP, then those in this host's subnets, and then the rest.
+func (c *connection) likeliestFirst(offered []netip.AddrPort) (addrs []netip.AddrPort) {
+	host := addrPortOf(c.remote).Addr()
+	for _, addr := range offered {
+		switch ip := addr.Addr(); {
+		case ip == host.WithZone(""), ip.IsUnspecified(): // which stands for that
+			if ip = host; c.rdmaReaches(ip) {
+				addrs = append(addrs, netip.AddrPortFrom(ip, addr.Port()))
+			}
+		case c.rdmaReaches(ip) && !ip.IsMulticast() && !hostaddr.Scoped(ip):
+			addrs = append(addrs, addr)
+		}
+	}
+	rank := func(addr netip.AddrPort) int {
+		switch {
+		case addr.Addr() == host:
+			return 0
+		case hostaddr.OnLink(addr.Addr()):
+			return 1
+		}
+		return 2
+	}
+	slices.SortStableFunc(addrs, func(x, y netip.AddrPort) int { return rank(x) - rank(y) })
+	return slices.Compact(addrs)
+}
+
+// sourceFor applies LocalAddr to the address that it was meant for. To any other, the route
+// chooses the device.
+func (c *connection) sourceFor(to netip.AddrPort) netip.Addr {
+	if c.tcpDialer.LocalAddr != nil && to.Addr() == addrPortOf(c.remote).Addr() {
+		return addrPortOf(c.local).Addr()
+	}
+	return netip.Addr{}
+}
+
+func source(ip netip.Addr) netip.AddrPort {
+	if !ip.IsValid() {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(ip, 0)
+}
+
+// joinAt makes a path to the listener that knows the secret, and probes it.
+func (c *connection) joinAt(ctx context.Context, why motive, from netip.Addr, to netip.AddrPort) error {
+	ctx, cancel := stepContext(ctx, why)
+	defer cancel()
+	secret, cfg := c.secret(), c.setupConfig()
+	var epoch uint32
+	cfg.Claim = func(local, remote netip.AddrPort) setup.Claim {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.epoch++
+		epoch = c.epoch
+		return setup.Claim{ID: secret.ID(), Epoch: epoch, Proof: secret.Proof(wire.Dialer, epoch, local, remote)}
+	}
+	p, err := setup.Dial(ctx, source(from), to, cfg)
+	if err != nil {
+		return explainSilence(err, to)
+	}
+	ep := p.Link.Endpoint()
+	if !p.Peer.Claim.Proof.Equal(secret.Proof(wire.Listener, epoch, ep.LocalAddr(), ep.RemoteAddr())) {
+		err = errNoProof
+	} else if err = p.AwaitProbe(ctx); err != nil {
+		err = fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, err)
+	}
+	if err != nil {
+		go p.Abort()
+		return err
+	}
+	return c.install(RDMA, rc.New(p, epoch, c.settings.stream.Poll), -1, false)
+}
+
+func explainSilence(err error, to netip.AddrPort) error {
+	if !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return fmt.Errorf("%s did not answer within %v; check that it has an RDMA device, and that the network passes RDMA traffic (UDP port 4791 for RoCE): %w", to.Addr(), stepLimit, err)
+}
+
+// lookAfter is how long a server has to send its first byte, before it is asked whether it waits for a join.
+const lookAfter = 250 * time.Millisecond
+
+// scheduleLook is for a listener that demands RDMA. It holds the connection back until that has
+// joined, and cannot say so to a dialer that has not greeted.
+func (c *connection) scheduleLook() {
+	host := addrPortOf(c.remote).Addr()
+	if !c.allowed.has(RDMA) || !c.rdmaReaches(host) || !c.lists(host) {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.after(lookAfter, func() {
+		if c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack() {
+			c.startJoin(byQuestion)
+		}
+	})
+}
