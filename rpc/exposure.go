@@ -4,10 +4,9 @@ import (
 	"context"
 	"errors"
 	"net"
-	"slices"
 	"syscall"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/remote"
 )
 
@@ -17,7 +16,7 @@ type exposure struct {
 	s     *session
 	src   *source
 	offer offer
-	grant *engine.Exposure
+	grant *rc.Exposure
 	lease *stallWatch
 }
 
@@ -86,23 +85,26 @@ func (s *session) expose(src *source, b []byte) *exposure {
 // open drops the cause of a failure, because the stream is the remedy for all.
 func (e *exposure) open(b []byte) (ok bool) {
 	s := e.s
-	lend := !e.src.inPlace && s.stream.CanCopyExposures()
-	memory, err := e.register(b, lend)
+	p := s.readPath()
+	if p == nil {
+		return false
+	}
+	memory, err := e.register(p.Memory(), b)
 	// Streaming would take large buffers from the same budget, and so crowd out later READs too.
 	for errors.Is(err, remote.ErrExhausted) && s.awaitOwnMemory(e.src) {
-		memory, err = e.register(b, lend)
+		memory, err = e.register(p.Memory(), b)
 	}
 	if err != nil {
 		return false
 	}
-	e.grant, err = s.stream.Expose(context.Background(), memory)
+	e.grant, err = p.Expose(context.Background(), memory)
 	if err != nil {
 		return false
 	}
 	// Binding can wait for the peer, so the source may have closed meanwhile.
 	e.src.use(func() {
 		e.offer = offer{addr: e.grant.Addr, key: e.grant.Key, size: len(b), sum: s.codec.sum(memory.Bytes), epoch: e.grant.Epoch}
-		ok = s.track(e, lend)
+		ok = s.track(e)
 	})
 	if !ok {
 		_ = e.grant.Revoke() // which quarantines the bytes if it fails
@@ -118,18 +120,12 @@ func (s *session) awaitOwnMemory(src *source) bool {
 }
 
 // register returns b, or a copy of it, in memory that the peer can be let to read.
-func (e *exposure) register(b []byte, lend bool) (remote.Registration, error) {
-	trustPeers := e.s.cfg.TrustPeers
-	m, usable := e.s.stream.Remote(trustPeers)
+func (e *exposure) register(m remote.Memory, b []byte) (remote.Registration, error) {
 	switch {
-	case !usable:
-		return remote.Registration{}, engine.ErrPathChanged
-	case lend: // the exposure may outlast the caller's use of b, and so shares no registration
-		return m.OwnSource(b)
 	case !e.src.inPlace:
 		return e.copyOf(m, b)
 	case !m.PrefersStandIn():
-		r, err := m.Source(b, trustPeers)
+		r, err := m.Source(b, e.s.cfg.TrustPeers)
 		if errors.Is(err, syscall.EFAULT) { // read-only memory
 			return e.copyOf(m, b)
 		}
@@ -154,19 +150,15 @@ func (e *exposure) copyOf(m remote.Memory, b []byte) (remote.Registration, error
 	return r, nil
 }
 
-func (s *session) track(e *exposure, lent bool) bool {
+func (s *session) track(e *exposure) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.err != nil {
 		return false
 	}
-	if lent {
-		e.src.lent = append(e.src.lent, e.grant)
-	}
 	s.lastTag++
 	s.offered++
 	e.offer.id, s.exposures[s.lastTag] = s.lastTag, e
-	// Revoking under a READ would end the connection anyway.
 	e.lease = s.expect("release a body that was exposed to it", nil)
 	return true
 }
@@ -191,7 +183,6 @@ func (e *exposure) end() {
 	e.lease.stop()
 	_ = e.grant.Revoke() // which quarantines the bytes if it fails
 	e.s.mu.Lock()
-	e.src.lent = slices.DeleteFunc(e.src.lent, func(g *engine.Exposure) bool { return g == e.grant })
 	e.s.offered--
 	e.s.giveExposure()
 	e.s.mu.Unlock()

@@ -6,14 +6,14 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/remote"
 )
 
 // pullers returns how many pieces of one body are in flight. Two let one be prepared while
 // another moves, and a card at 400 Gb/s moves one in less time than that takes.
-func (s *session) pullers(useRead bool) int {
-	if useRead && s.stream.Memory().Device.Limits().Card() {
+func pullers(p *rc.Path) int {
+	if p != nil && p.Memory().Device.Limits().Card() {
 		return maxPulls
 	}
 	return 2
@@ -48,7 +48,10 @@ func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64,
 		first *Error
 		wg    sync.WaitGroup
 	)
-	useRead := s.reads && total > s.cfg.ReadThreshold
+	var via *rc.Path
+	if total > s.cfg.ReadThreshold {
+		via = s.readPath()
+	}
 	work := func() {
 		for {
 			mu.Lock()
@@ -56,11 +59,11 @@ func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64,
 				mu.Unlock()
 				return
 			}
-			piece, at := nextPiece(rest, useRead), offset
+			piece, at := nextPiece(rest, via != nil), offset
 			offset += piece.size()
 			rest.skip(int(piece.size()))
 			mu.Unlock()
-			if err := s.pullPiece(ctx, id, at, piece, useRead); err != nil {
+			if err := s.pullPiece(ctx, id, at, piece, via); err != nil {
 				mu.Lock()
 				if first == nil {
 					first = err
@@ -70,7 +73,7 @@ func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64,
 		}
 	}
 	pieces := max(int64(len(rest)), (rest.size()+pieceSize-1)/pieceSize)
-	for range min(pieces, int64(s.pullers(useRead))) - 1 {
+	for range min(pieces, int64(pullers(via))) - 1 {
 		wg.Go(work)
 	}
 	work()
@@ -100,29 +103,27 @@ func nextPiece(rest segments, useRead bool) segments {
 }
 
 // pullPiece pulls again, as stream bytes, a piece whose READ lost its path.
-func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst segments, useRead bool) *Error {
-	err := s.pullOnce(ctx, id, offset, slices.Clone(dst), useRead)
+func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst segments, via *rc.Path) *Error {
+	err := s.pullOnce(ctx, id, offset, slices.Clone(dst), via)
 	if err == errPullAgain {
-		return s.pullOnce(ctx, id, offset, dst, false)
+		return s.pullOnce(ctx, id, offset, dst, nil)
 	}
 	return err
 }
 
 var errPullAgain = new(Error)
 
-func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst segments, useRead bool) *Error {
+func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst segments, via *rc.Path) *Error {
 	if ctx.Err() != nil {
 		return interrupted(ctx)
 	}
 	p := &pull{rest: dst, left: int(dst.size()), changed: make(chan struct{}, 1)}
 	req, flags := pullRequest{offset: offset, size: p.left}, frameFlags(0)
 	var target remote.Registration
-	if useRead && len(dst[0]) >= minExposure {
-		if m, usable := s.stream.Remote(s.cfg.TrustPeers); usable {
-			var err error
-			target, err = m.Target(dst[0])
-			p.mayRead = err == nil
-		}
+	if via != nil && len(dst[0]) >= minExposure {
+		var err error
+		target, err = via.Memory().Target(dst[0])
+		p.mayRead = err == nil
 		if p.mayRead {
 			flags = flagMayRead
 			defer target.Release()
@@ -150,7 +151,7 @@ func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst seg
 		p.mu.Unlock()
 		switch {
 		case next.dst != nil:
-			if err := s.readOffer(next, &target); err == errPullAgain {
+			if err := s.readOffer(via, next, &target); err == errPullAgain {
 				incomplete = err
 			} else if err != nil {
 				return err
@@ -173,11 +174,11 @@ func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst seg
 
 // readOffer READs an offered range and releases it. It takes no context, because a
 // posted READ cannot be cancelled; StallTimeout bounds it instead.
-func (s *session) readOffer(o offered, target *remote.Registration) *Error {
+func (s *session) readOffer(via *rc.Path, o offered, target *remote.Registration) *Error {
 	bound := s.expect("serve a READ", nil)
-	err := s.stream.Fetch(context.Background(), o.dst, target, engine.Range{Addr: o.addr, Key: o.key, Epoch: o.epoch})
+	err := via.Fetch(context.Background(), o.dst, target, rc.Range{Addr: o.addr, Key: o.key, Epoch: o.epoch})
 	bound.stop()
-	if errors.Is(err, engine.ErrPathChanged) {
+	if errors.Is(err, rc.ErrLost) && !errors.Is(err, remote.ErrStillInUse) {
 		s.stats.fallbacks.Add(1)
 		s.out.send(kindRelease, 0, o.id)
 		return errPullAgain

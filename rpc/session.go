@@ -19,7 +19,8 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/coarse"
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
 // tickPeriod is how soon a connection that nobody reads is noticed, on either end.
@@ -38,7 +39,7 @@ type session struct {
 	out         writer
 
 	conn   net.Conn
-	stream *engine.Conn // nil unless conn is on one of Sluice's own transports
+	stream *stream.Conn // nil unless conn is a *conn.Conn
 	// hot reports whether input has lately arrived within a spin. It is nil if stream is.
 	hot   func() bool
 	cfg   *Config
@@ -57,7 +58,7 @@ type session struct {
 	// The handshake sets these.
 	peer  preface
 	codec codec
-	// reads says that bodies may go by READ.
+	// reads says that bodies may go by READ, while the connection has a path for that.
 	reads bool
 
 	// bulkTurn is a lock that is held to queue one chunk, so that streamed bodies interleave.
@@ -87,7 +88,7 @@ func (s *session) init(c net.Conn, cfg *Config, stats *counters, clock *coarse.C
 	s.conn, s.cfg, s.stats, s.clock, s.onFail = c, cfg, stats, clock, onFail
 	s.trust = newBudget("the connection's limit on bodies that have not begun to arrive", math.MaxInt, firstTrust, 2*cfg.StallTimeout, s.plainProgress)
 	if own, ok := c.(*conn.Conn); ok {
-		s.stream = engine.Of(own)
+		s.stream = stream.Of(own)
 	}
 	if s.stream != nil {
 		s.hot = s.stream.Polling
@@ -116,19 +117,37 @@ const readOffWrapped = "the connection is not a *conn.Conn; READ would bypass a 
 
 // whyNoRead returns nothing if this end can use READ.
 func (s *session) whyNoRead() string {
-	_, own := s.conn.(*conn.Conn)
 	switch {
 	case s.cfg.ReadThreshold < 0:
 		return "ReadThreshold is negative"
-	case !own:
-		return readOffWrapped
 	case s.stream == nil:
-		return "the connection is plain TCP"
-	}
-	if err := s.stream.CheckRemote(s.cfg.TrustPeers); err != nil {
-		return err.Error()
+		return readOffWrapped
 	}
 	return ""
+}
+
+// readPath returns the path on which a body can go by READ now, or nil. It keeps Stats.ReadOff up to date.
+func (s *session) readPath() *rc.Path {
+	if !s.reads {
+		return nil
+	}
+	var why string
+	current := s.stream.Path()
+	p, onRDMA := current.(*rc.Path)
+	switch {
+	case current == nil:
+		why = "the connection is on TCP now"
+	case !onRDMA:
+		why = "the connection is on shared memory, where the stream is faster"
+	default:
+		if err := p.CheckRemote(s.cfg.TrustPeers); err != nil {
+			why, p = err.Error(), nil
+		}
+	}
+	if s.stats.readOff.Load() != why {
+		s.stats.readOff.Store(why)
+	}
+	return p
 }
 
 // readOpening reads the peer's preface, and returns the hello that follows it.
@@ -172,7 +191,8 @@ func (s *session) agree(own preface, readOff string) {
 		s.reads, readOff = false, "the peer has READ off; its own Stats say why"
 	}
 	s.stats.readOff.Store(readOff)
-	s.log(slog.LevelDebug, "rpc: connected", "read_off", readOff)
+	s.readPath()
+	s.log(slog.LevelDebug, "rpc: connected", "read_off", s.stats.readOff.Load())
 }
 
 // boundHandshake fails the session unless the watch is stopped in time.
@@ -320,11 +340,8 @@ func (s *session) fail(cause error) {
 	go func() {
 		defer close(s.closed)
 		defer s.logEnd(cause)
-		// Without a window, only the end of the QP is sure to stop a READ in flight.
-		if len(exposures) > 0 {
-			s.stream.Abort(cause)
-		}
 		for _, e := range exposures {
+			_ = e.grant.Seize(cause) // end meets a failure again
 			e.end()
 		}
 		_ = s.conn.Close()

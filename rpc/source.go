@@ -5,8 +5,6 @@ import (
 	"sync"
 
 	"go.uber.org/atomic"
-
-	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 // A source is a deferred body, which the peer pulls in pieces.
@@ -14,7 +12,7 @@ type source struct {
 	body segments
 	size int64
 	// inPlace says that the owner waits for the peer, so that body itself can be
-	// exposed. Otherwise a copy is, or body is lent where it can be taken back.
+	// exposed. Otherwise a copy is.
 	inPlace bool
 	pulls   atomic.Int32
 	// exposures counts what the peer has not released.
@@ -25,8 +23,6 @@ type source struct {
 	// guards closed.
 	mu     sync.RWMutex
 	closed bool
-	// The session's mu guards lent.
-	lent []*engine.Exposure
 }
 
 func (s *session) openSource(id uint64, body segments, inPlace bool) *source {
@@ -59,12 +55,6 @@ func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
 	select {
 	case <-revoked:
 	case <-cancel:
-		s.mu.Lock()
-		lent := slices.Clone(src.lent)
-		s.mu.Unlock()
-		for _, e := range lent {
-			e.Detach()
-		}
 	}
 }
 

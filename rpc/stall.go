@@ -97,7 +97,7 @@ func (s *session) dropOnStall(what string, progress func() uint64) *stallWatch {
 		err := fmt.Errorf("the peer did not %s within the StallTimeout of %v", what, s.cfg.StallTimeout)
 		s.abort(err)
 		if s.stream != nil {
-			s.stream.Abort(err) // a Close may be under way
+			go s.stream.Abort()
 		}
 	})
 }

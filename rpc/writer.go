@@ -10,7 +10,6 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/engine"
 )
 
 // Bodies wait while more than bulkQueueLimit is unwritten, and calls and replies
@@ -24,7 +23,7 @@ const (
 
 // A batch of small frames goes once it is over batchSize. It then fits a small
 // receive as a rule, and the peer works on it while the next one fills.
-const batchSize = engine.SmallFrame * 7 / 8
+const batchSize = (2 << 10) * 7 / 8
 
 var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
