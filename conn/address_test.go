@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 func asTCPAddr(t *testing.T, addr net.Addr) *net.TCPAddr {
@@ -67,7 +68,7 @@ func TestEachDialerHasItsOwnAddress(t *testing.T) {
 }
 
 func TestWildcardListenerServesBothFamilies(t *testing.T) {
-	onDefaultFabric(t, func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listenOn(t, ":0")
 		if ip := asTCPAddr(t, l.Addr()).IP; !ip.IsUnspecified() {
 			t.Errorf("the listener is on %v, want the unspecified address", ip)
@@ -81,16 +82,8 @@ func TestWildcardListenerServesBothFamilies(t *testing.T) {
 
 func TestHostNames(t *testing.T) {
 	onAll(t, func(t *testing.T, s stack) {
-		if s.network == "rdma" {
-			// The only name is that of loopback, where RDMA would listen to the whole network.
-			for _, address := range []string{"localhost:0", "127.0.0.1:0", "[::1]:0"} {
-				_, err := s.tryListen(address)
-				wantOpError(t, err, "listen")
-			}
-			return
-		}
-		if s.transport == conn.RDMA {
-			s.transport, s.host = conn.TCP, "127.0.0.1" // RDMA has no loopback address
+		if s.transport == conn.RDMA && testenv.InVM() {
+			t.Skip("the only name is that of loopback, which has no RDMA")
 		}
 		l := s.listenOn(t, "localhost:0")
 		if !asTCPAddr(t, l.Addr()).IP.IsLoopback() {

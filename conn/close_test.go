@@ -12,7 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -30,22 +29,26 @@ func firstWriteError(t *testing.T, c net.Conn) (err error) {
 }
 
 func TestAbandonedConnectionIsClosed(t *testing.T) {
-	onSluice(t, func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
-		abandoned, err := s.tryDial(l.Addr().String())
-		noError(t, err)
-		server := s.accept(t, l)
-		open := conn.ReadTotals().Transports[s.transport].Open
-		noError(t, put(abandoned, []byte("last words")))
-		// Nothing refers to the connection from here on.
-		testenv.Eventually(t, func() error {
-			runtime.GC()
-			if conn.ReadTotals().Transports[s.transport].Open >= open {
-				return errors.New("the connection still counts as open")
-			}
-			return nil
-		})
-		noError(t, getLast(server, []byte("last words")))
+		// Nothing refers to a connection once this has returned.
+		abandon := func(c net.Conn, err error) {
+			noError(t, err)
+			noError(t, errors.Join(s.join(c), put(c, []byte("last words"))))
+		}
+		abandon(s.tryDial(l.Addr().String()))
+		kept := []duplex{s.joining(lazily).accept(t, l), s.dial(t, l.Addr().String())}
+		abandon(l.Accept())
+		for _, c := range kept {
+			reader := spawn(func() error { return getLast(c, []byte("last words")) })
+			testenv.Eventually(t, func() error {
+				if runtime.GC(); len(reader) == 0 {
+					return errors.New("the connection is still open")
+				}
+				return nil
+			})
+			waitAll(t, reader)
+		}
 	})
 }
 
@@ -180,7 +183,7 @@ func TestWriteAfterThePeersClose(t *testing.T) {
 		noError(t, getLast(a, nil))
 		noError(t, put(a, []byte("the first write succeeds")))
 		err := firstWriteError(t, a)
-		if s.transport == conn.TCP && errors.Is(err, syscall.ECONNRESET) {
+		if errors.Is(err, syscall.ECONNRESET) {
 			err = put(a, []byte{0}) // some kernels report the reset once
 		}
 		wantFatal(t, err, "write", syscall.EPIPE)
@@ -242,7 +245,7 @@ func TestOtherLingersCloseInOrder(t *testing.T) {
 
 // TCP reports a reset once and EOF from then on.
 func TestResetNeverTurnsIntoEOF(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
+	onSluice(t, func(t *testing.T, s stack) {
 		a, b := s.pair(t)
 		noError(t, errors.Join(a.SetLinger(0), a.Close()))
 		for range 3 {

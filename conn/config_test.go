@@ -17,7 +17,7 @@ func TestInvalidSettingsAreErrors(t *testing.T) {
 			{RecvDepth: -1}, {RecvDepth: 2}, {RecvDepth: 65},
 			{SendDepth: -1}, {SendDepth: 65},
 			{WindowSize: -1}, {WindowSize: 1023},
-			{CloseTimeout: -time.Second}, {LivenessTimeout: time.Millisecond},
+			{CloseTimeout: -time.Second}, {Poll: "sometimes"},
 			{TrafficClass: -1}, {TrafficClass: 256}, {Devices: []string{"a", "^b"}}, {Devices: []string{""}}, {AckTimeout: 14},
 			{Transports: []conn.Transport{200}},
 		} {

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -87,6 +88,17 @@ func put(w io.Writer, p []byte) error {
 	}
 	return err
 }
+
+func putPieces(w io.Writer, p []byte, size int) error {
+	for piece := range slices.Chunk(p, size) {
+		if err := put(w, piece); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func errorOf[T any](_ T, err error) error { return err }
 
 // putLast writes p and then ends the stream.
 func putLast(c duplex, p []byte) error {

@@ -1,27 +1,30 @@
 package conn
 
 import (
-	"context"
+	"maps"
 	"net"
-	"net/netip"
-	"time"
+	"slices"
 )
 
-// BriefTTL is the shortest lifetime of the negative cache's entries.
-const BriefTTL = briefTTL
+// StatusOf is a connection's entry in Connections. So it makes none join.
+func StatusOf(c net.Conn) Status { return c.(*Conn).c.status() }
 
-// A DialEnv is a negative cache and a clock of a test's own.
-type DialEnv = dialEnv
-
-// NewDialEnv returns an environment that tries RDMA even for loopback addresses.
-func NewDialEnv(now func() time.Time, localDelay, lateAnswer time.Duration) *DialEnv {
-	return &dialEnv{now: now, localDelay: localDelay, lateAnswer: lateAnswer, rdmaReaches: func(netip.Addr) bool { return true }}
+// ForgetFailures keeps a test from meeting what an earlier one has learnt about the same port.
+func ForgetFailures() {
+	routes.mu.Lock()
+	defer routes.mu.Unlock()
+	clear(routes.known)
 }
 
-// DialIn is DialContext in env.
-func (d *Dialer) DialIn(ctx context.Context, env *DialEnv, network, address string) (net.Conn, error) {
-	return d.dial(ctx, env, network, address)
+// CloseIdleDesks spares a leak check the wait for the desks that outlast their connections.
+func CloseIdleDesks() {
+	dialerDesks.mu.Lock()
+	defer dialerDesks.mu.Unlock()
+	for _, d := range slices.Collect(maps.Values(dialerDesks.byPort)) {
+		if len(d.conns)+len(d.visits) == 0 && d.desk != nil {
+			d.desk.Close()
+			delete(dialerDesks.byPort, d.port)
+			d.port = 0 // so that its timer removes no successor
+		}
+	}
 }
-
-// LivenessOf returns the timeout that a keep-alive setting stands for.
-var LivenessOf = livenessOf

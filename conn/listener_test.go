@@ -10,6 +10,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/sluice-rdma/sluice/conn"
 )
 
 func acceptError(l net.Listener) error {
@@ -58,7 +60,7 @@ func TestAcceptDeadline(t *testing.T) {
 }
 
 func TestListenerClose(t *testing.T) {
-	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
 		address := l.Addr().String()
 		client, server := s.dial(t, address), s.accept(t, l)
@@ -83,7 +85,7 @@ func TestListenerClose(t *testing.T) {
 }
 
 func TestListenerCloseResetsTheBacklog(t *testing.T) {
-	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
 		c := s.dial(t, l.Addr().String())
 		reader := spawn(func() error { return readError(c) }).blocked(t)
@@ -93,7 +95,7 @@ func TestListenerCloseResetsTheBacklog(t *testing.T) {
 }
 
 func TestListenerCloseAmongDials(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		for round := range scaled(16) {
 			l := s.listen(t)
 			var dialers []task
@@ -104,13 +106,15 @@ func TestListenerCloseAmongDials(t *testing.T) {
 						return err
 					}
 					defer c.Close()
-					return errors.Join(c.SetDeadline(patience()), readError(c))
+					_ = s.join(c) // which fails if the listener has gone first
+					// A listener that closes during the handshake leaves a connection that only a byte ends.
+					return errors.Join(c.SetDeadline(patience()), put(c, []byte{0}), readError(c))
 				}))
 			}
 			time.Sleep(time.Duration(round) * 100 * time.Microsecond)
 			noError(t, l.Close())
 			for _, dialer := range dialers {
-				if err := dialer.wait(t); !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ECONNRESET) {
+				if err := dialer.wait(t); !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPIPE) {
 					t.Fatalf("got %v, want a refusal or a reset", err)
 				}
 			}
@@ -118,8 +122,9 @@ func TestListenerCloseAmongDials(t *testing.T) {
 	})
 }
 
+// Beyond the Backlog, connections wait in the kernel's.
 func TestBacklogIsBounded(t *testing.T) {
-	onDefaultFabric(t, func(t *testing.T, s stack) {
+	onStacks(t, demandingStacks(), func(t *testing.T, s stack) {
 		const backlog = 3
 		lc := s.listenConfig()
 		lc.Backlog = backlog
@@ -127,17 +132,18 @@ func TestBacklogIsBounded(t *testing.T) {
 		noError(t, err)
 		defer l.Close()
 		noError(t, l.(acceptor).SetDeadline(patience()))
-		clients := map[string]net.Conn{}
 		for range 2 { // accepting makes room again
+			var clients []duplex
 			for range backlog {
-				c := s.dial(t, l.Addr().String())
-				clients[c.LocalAddr().String()] = c
+				clients = append(clients, s.dial(t, l.Addr().String()))
 			}
 			_, err = s.tryDial(l.Addr().String())
 			wantFatal(t, err, "dial", syscall.ECONNREFUSED)
-			for range backlog {
-				server := s.accept(t, l)
-				wantWorking(t, clients[server.RemoteAddr().String()], server)
+			if stats := l.(*conn.Listener).Stats(); stats.Waiting != backlog {
+				t.Errorf("the listener says %+v", stats)
+			}
+			for _, c := range clients {
+				wantWorking(t, c, s.accept(t, l))
 			}
 		}
 	})
@@ -231,7 +237,7 @@ func TestDialWithAnEndedContext(t *testing.T) {
 }
 
 func TestDialCancelledAtEveryStage(t *testing.T) {
-	onStacks(t, append(fabricStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
+	onJoined(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
 		// The delay grows until it no longer cuts the dial short.
 		for delay := 10 * time.Microsecond; ; delay += delay / 3 {

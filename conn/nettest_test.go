@@ -8,7 +8,7 @@ import (
 )
 
 func TestNettest(t *testing.T) {
-	onStacks(t, append(allStacks(), upgradedStacks()...), func(t *testing.T, s stack) {
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
 		nettest.TestConn(t, func() (client, server net.Conn, stop func(), err error) {
 			if err := l.SetDeadline(patience()); err != nil {
@@ -18,7 +18,9 @@ func TestNettest(t *testing.T) {
 			if err != nil {
 				return nil, nil, nil, err
 			}
-			server, err = l.Accept()
+			if err = s.join(client); err == nil {
+				server, err = l.Accept()
+			}
 			if err != nil {
 				_ = client.Close()
 				return nil, nil, nil, err

@@ -2,10 +2,12 @@ package conn_test
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"os"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -59,102 +61,184 @@ type stack struct {
 	host, host6   string
 	config        conn.Config
 	transport     conn.Transport
+	joins         joining
 	// oracle says to use package net, so that a test which asks for something
 	// that TCP does not do fails as well.
 	oracle bool
-	// backend replaces the providers or the pool of the test environment.
+	// backend replaces the provider or the pool of the test environment.
 	backend backend.Set
 	// ctx is passed to every listen and dial.
 	ctx context.Context
-	// fallbackDelay is the dialer's.
-	fallbackDelay time.Duration
 }
+
+// A joining says when a stack's connections get their transport.
+type joining int
+
+const (
+	// asked: before the test has them.
+	asked joining = iota
+	// lazily: once they are busy, so in mid-stream or never.
+	lazily
+	// racing: during the test's first calls.
+	racing
+)
 
 const smallWindow = 8 << 10
 
+// onHost reports whether to run what does not depend on the device.
+func onHost() bool { return !testenv.InVM() && !testenv.Modelled() }
+
+// loopback returns a stack with the default settings that must arrive at want.
+func loopback(network string, want conn.Transport) stack {
+	return stack{name: network, network: network, host: "127.0.0.1", host6: "::1", transport: want, ctx: context.Background()}
+}
+
+func plainTCP() stack {
+	s := loopback("tcp", conn.TCP)
+	s.name, s.oracle = "net", true
+	return s
+}
+
+func tcpOnly() stack {
+	s := loopback("tcp", conn.TCP)
+	s.name, s.config.Transports = "plain", []conn.Transport{conn.TCP}
+	return s
+}
+
+func shmStack() stack { return loopback("shm", conn.SHM) }
+
+// rdmaStack is on the guest's device, or on the host's stand-in.
+func rdmaStack() stack {
+	f, s := testenv.RDMA(), loopback("rdma", conn.RDMA)
+	s.host, s.host6, s.backend = f.Host, f.Host6, f.Backend()
+	return s
+}
+
+// onIWARP says that RDMA has TCP's ports, so that the network "tcp" does not use it.
+func onIWARP() bool { return testenv.RDMA().Name == "siw" }
+
+func (s stack) smallest() stack {
+	s.name, s.config.RecvDepth, s.config.SendDepth = s.name+"-smallest", 3, 1
+	return s
+}
+
+// on moves a stack that demands its transport to a network that may choose it.
+func (s stack) on(network string) stack {
+	s.name, s.network = network+"-"+s.transport.String(), network
+	if s.transport == conn.RDMA {
+		s.config.Transports, s.config.AutoRDMANets = []conn.Transport{conn.RDMA, conn.TCP}, true
+	}
+	return s
+}
+
+func (s stack) joining(when joining) stack {
+	s.name, s.joins = s.name+[...]string{"", "-lazy", "-racing"}[when], when
+	return s
+}
+
+func (s stack) expecting(transport conn.Transport) stack {
+	s.transport = transport
+	return s
+}
+
+func (s stack) demands() bool { return s.network == "shm" || s.network == "rdma" }
+
+// demandingStacks returns a stack for each fast transport that is under test.
+func demandingStacks() []stack {
+	switch {
+	case runtime.GOOS != "linux":
+		return nil
+	case onHost():
+		return []stack{shmStack(), rdmaStack()}
+	}
+	return []stack{rdmaStack()}
+}
+
+// choosingStacks returns those transports on the networks "tcp" and "sluice".
+func choosingStacks(when joining) (stacks []stack) {
+	for _, s := range demandingStacks() {
+		if !onIWARP() {
+			stacks = append(stacks, s.on("tcp").joining(when))
+		}
+		stacks = append(stacks, s.on("sluice").joining(when))
+	}
+	return stacks
+}
+
+// joinedStacks returns every way to a connection that has its fast path from the start.
+func joinedStacks() []stack { return append(demandingStacks(), choosingStacks(asked)...) }
+
 func tcpStacks() []stack {
-	if testenv.InVM() || testenv.Modelled() {
+	if !onHost() {
 		return nil
 	}
-	oracle := stack{name: "net", network: "tcp", host: "127.0.0.1", host6: "::1", transport: conn.TCP, ctx: context.Background()}
-	fallback := oracle
-	oracle.oracle = true
-	fallback.name, fallback.config.Transports = "fallback", []conn.Transport{conn.TCP}
-	return []stack{oracle, fallback}
+	return []stack{plainTCP(), tcpOnly()}
 }
 
-// fabricStacks returns the current fabric at its default and its smallest settings.
-func fabricStacks() []stack {
+func allStacks() []stack {
 	if runtime.GOOS != "linux" {
-		return nil
+		return tcpStacks()
 	}
-	f := testenv.Current()
-	standard := stack{name: f.Name, network: f.Network, host: f.Host, host6: f.Host6, transport: conn.SHM, ctx: context.Background()}
-	if f.Network == "rdma" {
-		standard.transport = conn.RDMA
+	stacks := append(append(tcpStacks(), demandingStacks()...), rdmaStack().smallest())
+	if !onHost() { // where each row costs more, and the way to a join is the same
+		return append(stacks, rdmaStack().on("sluice").joining(racing))
 	}
-	smallest := standard
-	smallest.name, smallest.config = f.Name+"-smallest", conn.Config{RecvDepth: 3, SendDepth: 1, WindowSize: smallWindow}
-	if testenv.Modelled() || f.Name == "siw" { // where the ties' own tests run, and nothing else is new
-		return []stack{standard, smallest}
-	}
-	tied := standard
-	tied.name, tied.network, tied.config.Transports = f.Name+"-tied", "tcp", []conn.Transport{standard.transport, conn.TCP}
-	tied.config.AutoRDMANets = true
-	return []stack{standard, smallest, tied}
+	return slices.Concat(stacks, choosingStacks(asked), choosingStacks(lazily), choosingStacks(racing))
 }
 
-// upgradedStacks returns the network "sluice", whose connections differ from tied ones only
-// in how they begin.
-func upgradedStacks() []stack {
-	stacks := fabricStacks()
-	if len(stacks) == 0 || testenv.Modelled() || testenv.InVM() {
-		return nil
-	}
-	stacks[0].name, stacks[0].network = "sluice", "sluice"
-	return stacks[:1]
-}
+func without(stacks []stack, drop func(stack) bool) []stack { return slices.DeleteFunc(stacks, drop) }
 
-func allStacks() []stack { return append(tcpStacks(), fabricStacks()...) }
+func isOracle(s stack) bool { return s.oracle }
 
 // onAll runs test on every stack, with package net as the oracle.
 func onAll(t *testing.T, test func(*testing.T, stack)) { onStacks(t, allStacks(), test) }
 
 // onSluice is for names that package net does not have.
 func onSluice(t *testing.T, test func(*testing.T, stack)) {
-	var stacks []stack
-	for _, s := range allStacks() {
-		if !s.oracle {
-			stacks = append(stacks, s)
-		}
-	}
-	onStacks(t, stacks, test)
+	onStacks(t, without(allStacks(), isOracle), test)
 }
 
-// onFabric is for behaviour that TCP does not have.
-func onFabric(t *testing.T, test func(*testing.T, stack)) { onStacks(t, fabricStacks(), test) }
+// onJoined is for behaviour that TCP does not have.
+func onJoined(t *testing.T, test func(*testing.T, stack)) { onStacks(t, joinedStacks(), test) }
 
-// onDefaultFabric is onFabric where the queue depths play no part.
-func onDefaultFabric(t *testing.T, test func(*testing.T, stack)) {
-	stacks := fabricStacks()
-	onStacks(t, stacks[:min(1, len(stacks))], test)
-}
-
+// onStacks runs the stacks side by side, since much of a test is waiting.
 func onStacks(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
+	inTurn(t, stacks, func(t *testing.T, s stack) {
+		t.Parallel()
+		test(t, s)
+	})
+}
+
+// inTurn is onStacks for a test that reads or changes what the whole process shares.
+func inTurn(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 	if len(stacks) == 0 {
 		t.Skip("the transport under test is not used here")
 	}
-	checkLeaksOnHost(t)
+	alone(t)
 	for _, s := range stacks {
 		t.Run(s.name, func(t *testing.T) { test(t, s) })
 	}
 }
 
-// checkLeaksOnHost leaves the VM to TestMain, because each check there starts six processes.
-func checkLeaksOnHost(t *testing.T) {
+// alone begins a test that is not parallel. It leaves the VM's leaks to TestMain, because each
+// check there starts six processes.
+func alone(t *testing.T) {
+	conn.ForgetFailures()
 	if !testenv.InVM() {
 		testenv.CheckLeaks(t)
 	}
+	t.Cleanup(conn.CloseIdleDesks)
+}
+
+func needsHost(t *testing.T) {
+	if !onHost() {
+		t.Skip("it does not depend on the device")
+	}
+}
+
+func aloneOnHost(t *testing.T) {
+	needsHost(t)
+	alone(t)
 }
 
 // scaled shrinks a size or a count for the emulated guest.
@@ -165,17 +249,17 @@ func scaled(n int) int {
 	return n
 }
 
-// bulk is a number of bytes that takes s many frames and window updates.
+// bulk is a number of bytes that takes s many frames, or laps of a ring.
 func (s stack) bulk() int {
-	if s.config.WindowSize != 0 {
+	if s.config.SendDepth == 1 {
 		return scaled(1<<20) + 17
 	}
-	return scaled(8<<20) + 17
+	return scaled(4<<20) + 17
 }
 
 func (s stack) anyPort() string { return net.JoinHostPort(s.host, "0") }
 
-// listenConfig and dialer return the stack's settings, with its providers and its
+// listenConfig and dialer return the stack's settings, with its provider and its
 // pool. A connection that is made without them bypasses the card model.
 func (s stack) listenConfig() *conn.ListenConfig {
 	lc := &conn.ListenConfig{Config: s.config}
@@ -184,7 +268,7 @@ func (s stack) listenConfig() *conn.ListenConfig {
 }
 
 func (s stack) dialer() *conn.Dialer {
-	d := &conn.Dialer{Timeout: testenv.Patience, FallbackDelay: s.fallbackDelay, Config: s.config}
+	d := &conn.Dialer{Timeout: testenv.Patience, Config: s.config}
 	testenv.Inject(d, s.backend)
 	return d
 }
@@ -230,21 +314,29 @@ func (s stack) accept(t *testing.T, l net.Listener) duplex {
 	return s.adopt(t, c, err)
 }
 
+// join asks for a new connection's transport when the stack says to.
+func (s stack) join(c net.Conn) error {
+	switch own, _ := c.(*conn.Conn); {
+	case s.oracle || s.joins == lazily:
+	case s.joins == racing:
+		go own.Transport()
+	case own.Transport() != s.transport:
+		return fmt.Errorf("the transport is %v, want %v: %v", own.Transport(), s.transport, own.Fallbacks())
+	}
+	return nil
+}
+
 // adopt checks a new connection's transport, bounds its calls and closes it when t ends.
 func (s stack) adopt(t *testing.T, c net.Conn, err error) duplex {
 	t.Helper()
 	noError(t, err)
 	t.Cleanup(func() { _ = c.Close() })
-	if !s.oracle {
-		if got := c.(*conn.Conn).Transport(); got != s.transport {
-			t.Fatalf("the transport is %v, want %v", got, s.transport)
-		}
-	}
+	noError(t, s.join(c))
 	noError(t, c.SetDeadline(patience()))
 	return c.(duplex)
 }
 
-// pair returns both ends of a connection, whose listener has closed.
+// pair returns both ends of a connection.
 func (s stack) pair(t *testing.T) (client, server duplex) {
 	t.Helper()
 	return connect(t, s, s)
@@ -254,19 +346,21 @@ func (s stack) pair(t *testing.T) (client, server duplex) {
 func connect(t *testing.T, dialer, listener stack) (client, server duplex) {
 	t.Helper()
 	l := listener.listen(t)
-	defer l.Close()
 	return dialer.dial(t, l.Addr().String()), listener.accept(t, l)
 }
 
-// A faultyStack is the default fabric on a device and a pool of its own.
+// A faultyStack is RDMA on a device and a pool of its own.
 type faultyStack struct {
 	stack
 	*faulty.Provider
 }
 
 func newFaultyStack(t *testing.T, profile faulty.Profile) *faultyStack {
-	s, p := fabricStacks()[0], faulty.Wrap(testenv.Current().Provider(t), profile)
-	s.backend = backend.Set{RDMA: p, SHM: p, Pool: testenv.NewPool(t, 0)}
+	if runtime.GOOS != "linux" {
+		t.Skip("fast paths need Linux")
+	}
+	s, p := rdmaStack(), faulty.Wrap(testenv.RDMA().Provider(t), profile)
+	s.backend.RDMA, s.backend.Pool = p, testenv.NewPool(t, 0)
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	s.ctx = ctx
 	t.Cleanup(func() {
@@ -280,15 +374,14 @@ func newFaultyStack(t *testing.T, profile faulty.Profile) *faultyStack {
 }
 
 func TestCardModelIsUnderBothEnds(t *testing.T) {
-	model, ok := testenv.Backend().SHM.(*faulty.Provider)
+	model, ok := testenv.Backend().RDMA.(*faulty.Provider)
 	if !ok {
 		t.Skip("needs SLUICE_TEST_DEVICE; make test-devices runs it")
 	}
-	onFabric(t, func(t *testing.T, s stack) {
-		before := len(model.Endpoints())
-		s.pair(t)
-		if n := len(model.Endpoints()) - before; n != 2 {
-			t.Errorf("a connection has %d ends on the model", n)
-		}
-	})
+	alone(t)
+	before := len(model.Endpoints())
+	rdmaStack().on("sluice").pair(t)
+	if n := len(model.Endpoints()) - before; n != 2 {
+		t.Errorf("a connection has %d ends on the model", n)
+	}
 }

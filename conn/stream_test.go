@@ -2,11 +2,11 @@ package conn_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"testing"
-	"time"
 )
 
 func TestEitherEndMaySpeakFirst(t *testing.T) {
@@ -18,12 +18,10 @@ func TestEitherEndMaySpeakFirst(t *testing.T) {
 	})
 }
 
-// With liveness off, no ping can shake loose a handshake that has stuck.
 func TestServerSpeaksFirstToASilentClient(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
-		s.config.LivenessTimeout = -1
+	onAll(t, func(t *testing.T, s stack) {
 		l := s.listen(t)
-		for range 20 {
+		for range scaled(16) {
 			client, server := s.dial(t, l.Addr().String()), s.accept(t, l)
 			noError(t, put(server, []byte("220 ready")))
 			noError(t, get(client, []byte("220 ready")))
@@ -193,27 +191,22 @@ func TestStalledDirectionLeavesTheOtherFree(t *testing.T) {
 }
 
 // Programs written for TCP count on its buffering, as when both ends write before they read.
-func TestWindowIsAcceptedWithNobodyReading(t *testing.T) {
-	onFabric(t, func(t *testing.T, s stack) {
-		window := s.config.WindowSize
-		if window == 0 {
-			window = 4 << 20
+func TestBothEndsWriteBeforeEitherReads(t *testing.T) {
+	onAll(t, func(t *testing.T, s stack) {
+		for _, c := range []struct{ piece, size int }{{1, scaled(8000)}, {1000, 60_000}, {60_000, 60_000}} {
+			a, b := s.pair(t)
+			data := noise(8, c.size)
+			noError(t, errors.Join(putPieces(a, data, c.piece), putPieces(b, data, c.piece)))
+			noError(t, errors.Join(get(b, data), get(a, data)))
+			wantWorking(t, a, b)
 		}
-		a, b := s.pair(t)
-		data := noise(8, window)
-		noError(t, put(a, data))
-		noError(t, put(b, data))
-		noError(t, a.SetWriteDeadline(time.Now().Add(5*moment)))
-		wantTimeout(t, put(a, []byte{0}), "write")
-		noError(t, get(b, data))
-		noError(t, get(a, data))
 	})
 }
 
 func TestEndsWithDifferentSettings(t *testing.T) {
-	onDefaultFabric(t, func(t *testing.T, s stack) {
+	onStacks(t, demandingStacks(), func(t *testing.T, s stack) {
 		tiny, huge := s, s
-		tiny.config.RecvDepth, tiny.config.SendDepth, tiny.config.WindowSize = 3, 1, 1<<10
+		tiny.config.RecvDepth, tiny.config.SendDepth = 3, 1
 		huge.config.RecvDepth, huge.config.SendDepth, huge.config.WindowSize = 64, 64, 64<<20
 		for _, ends := range [][2]stack{{tiny, huge}, {huge, tiny}} {
 			l := ends[0].listen(t)
