@@ -126,6 +126,19 @@ func TestCloseWakesEveryBlockedCall(t *testing.T) {
 	})
 }
 
+func TestReadAfterCloseDoesNotWaitForTheUnsentBytes(t *testing.T) {
+	onAll(t, func(t *testing.T, s stack) {
+		s.config.CloseTimeout = time.Hour
+		a, _ := s.pair(t)
+		fillUntilTimeout(t, a, "write", a.Write)
+		noError(t, a.Close())
+		for range 3 {
+			wantOpError(t, spawn(func() error { return readError(a) }).wait(t), "read", net.ErrClosed)
+			time.Sleep(moment / 4)
+		}
+	})
+}
+
 func TestWriteBrokenByCloseCountsExactly(t *testing.T) {
 	onAll(t, func(t *testing.T, s stack) {
 		a, b := s.pair(t)

@@ -201,15 +201,21 @@ func (c *Conn) dropPaths() {
 // outlast keeps a closed connection's socket until that has sent all, to take any record that
 // the peer has still had cause to send.
 func (c *Conn) outlast(timeout time.Duration) {
-	r := &c.in
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	start := time.Now()
-	for d := time.Duration(0); r.end == nil && !c.sock.Drained() && time.Since(start) < timeout; pause(&d) {
-		if c.hasUnread() {
-			_ = c.sock.TCP.SetLinger(0)
-			break
+	// The lock is free between looks, so that a late Read fails at once.
+	done := func() bool {
+		c.in.mu.Lock()
+		defer c.in.mu.Unlock()
+		if c.in.end != nil || c.sock.Drained() {
+			return true
 		}
+		unread := c.hasUnread()
+		if unread {
+			_ = c.sock.TCP.SetLinger(0)
+		}
+		return unread
+	}
+	for d, start := time.Duration(0), time.Now(); !done() && time.Since(start) < timeout; {
+		pause(&d)
 	}
 	_ = c.sock.TCP.Close()
 }
