@@ -190,7 +190,8 @@ func TestBothEndsCloseAtOnce(t *testing.T) {
 }
 
 func TestWriteAfterThePeersClose(t *testing.T) {
-	onAll(t, func(t *testing.T, s stack) {
+	// A question that crosses the close draws the reset, as the first write would.
+	onStacks(t, without(allStacks(), func(s stack) bool { return s.joins == racing }), func(t *testing.T, s stack) {
 		a, b := s.pair(t)
 		noError(t, b.Close())
 		noError(t, getLast(a, nil))

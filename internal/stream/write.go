@@ -41,8 +41,8 @@ type writer struct {
 	// unsaid says that no Data record has followed the last Moved, and moving that the path has
 	// not been left since.
 	unsaid, moving bool
-	// finished says that TCP's output has been shut down.
-	finished bool
+	// finished says that TCP's output has been shut down, and spared that sparesRecords has said yes.
+	finished, spared bool
 	// tail has the last raw bytes for a client that may yet greet, and markAfter is when a mark
 	// may next be tried.
 	tail      []byte
@@ -124,7 +124,7 @@ func (c *Conn) write(how patience) (total int, err error) {
 		switch {
 		case w.moved:
 			n = c.writePath(how)
-		case w.path != nil && w.owed == 0 && w.path.Ready(path.Open, 0) && c.frameOutput(how):
+		case w.path != nil && w.owed == 0 && w.path.Ready(path.Open, 0) && !c.sparesRecords() && c.frameOutput(how):
 			err = c.moveToPath(how)
 		case how == mayPark:
 			n, err = c.writeTCP()
@@ -214,6 +214,17 @@ func (c *Conn) startPatience() (stop func()) {
 		w.impatience.Stop()
 		w.news.And(^uint32(newsImpatient))
 	}
+}
+
+// sparesRecords reports true once for a peer that may have closed. A record would draw its reset,
+// and so fail the one Write that TCP still takes.
+func (c *Conn) sparesRecords() bool {
+	w := &c.out
+	if w.spared || w.moving {
+		return false
+	}
+	w.spared = c.sock.HungUp()
+	return w.spared
 }
 
 // moveToPath tells the peer on TCP. The kernel must have that before the path gets a byte.
