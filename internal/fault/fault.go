@@ -1,0 +1,59 @@
+// Package fault lets a copy of the program's memory fail, as the kernel's does with EFAULT. A
+// mapped file that has shrunk, or whose disk has failed, would otherwise kill the process.
+package fault
+
+import (
+	"fmt"
+	"runtime"
+	"runtime/debug"
+	"syscall"
+)
+
+// Err is the error of such a copy.
+var Err = fmt.Errorf("%w: the memory cannot be reached; if it is a mapped file, that may have shrunk, or its disk failed", syscall.EFAULT)
+
+// Arm makes a fault of this goroutine a panic. Use it as in
+//
+//	defer fault.Catch(&err, fault.Arm())
+func Arm() (before bool) { return debug.SetPanicOnFault(true) }
+
+// Catch undoes Arm, and turns such a panic into Err.
+func Catch(err *error, before bool) {
+	debug.SetPanicOnFault(before)
+	if p := recover(); p != nil {
+		if _, faulted := p.(interface{ Addr() uintptr }); !faulted {
+			panic(p)
+		}
+		*err = Err
+	}
+}
+
+// Copy is the built-in copy. After an error, any part of dst may have changed.
+func Copy(dst, src []byte) (n int, err error) {
+	defer Catch(&err, Arm())
+	return copy(dst, src), nil
+}
+
+// Gather fills dst from the start of bufs, which have enough.
+func Gather(dst []byte, bufs [][]byte) (err error) {
+	defer Catch(&err, Arm())
+	for i := 0; len(dst) > 0; i++ {
+		dst = dst[copy(dst, bufs[i]):]
+	}
+	return nil
+}
+
+// Check reads a byte of each page, for a caller that could not take back what it has begun to send.
+func Check(b []byte) (err error) {
+	defer Catch(&err, Arm())
+	const page = 4 << 10
+	var sum byte
+	for i := 0; i < len(b); i += page {
+		sum += b[i]
+	}
+	if len(b) > 0 {
+		sum += b[len(b)-1]
+	}
+	runtime.KeepAlive(sum)
+	return nil
+}
