@@ -97,13 +97,13 @@ func (e *exposure) open(b []byte) (ok bool) {
 	if err != nil {
 		return false
 	}
-	e.grant, err = p.Expose(context.Background(), memory)
+	e.grant, err = p.Expose(context.Background(), memory, false)
 	if err != nil {
 		return false
 	}
 	// Binding can wait for the peer, so the source may have closed meanwhile.
 	e.src.use(func() {
-		e.offer = offer{addr: e.grant.Addr, key: e.grant.Key, size: len(b), sum: s.codec.sum(memory.Bytes), epoch: e.grant.Epoch}
+		e.offer = offer{addr: e.grant.Addr, key: e.grant.Key, size: len(b), sum: s.codec.sum(memory.Bytes), epoch: p.Epoch()}
 		ok = s.track(e)
 	})
 	if !ok {
@@ -125,7 +125,7 @@ func (e *exposure) register(m remote.Memory, b []byte) (remote.Registration, err
 	case !e.src.inPlace:
 		return e.copyOf(m, b)
 	case !m.PrefersStandIn():
-		r, err := m.Source(b, e.s.cfg.TrustPeers)
+		r, err := m.Source(b, false, e.s.cfg.TrustPeers)
 		if errors.Is(err, syscall.EFAULT) { // read-only memory
 			return e.copyOf(m, b)
 		}

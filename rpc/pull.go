@@ -119,17 +119,8 @@ func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst seg
 	}
 	p := &pull{rest: dst, left: int(dst.size()), changed: make(chan struct{}, 1)}
 	req, flags := pullRequest{offset: offset, size: p.left}, frameFlags(0)
-	var target remote.Registration
-	if via != nil && len(dst[0]) >= minExposure {
-		var err error
-		target, err = via.Memory().Target(dst[0])
-		p.mayRead = err == nil
-		if p.mayRead {
-			flags = flagMayRead
-			defer target.Release()
-		} else {
-			s.stats.fallbacks.Add(1)
-		}
+	if p.mayRead = via != nil && len(dst[0]) >= minExposure; p.mayRead {
+		flags = flagMayRead
 	}
 	s.mu.Lock()
 	s.lastTag++
@@ -151,7 +142,7 @@ func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst seg
 		p.mu.Unlock()
 		switch {
 		case next.dst != nil:
-			if err := s.readOffer(via, next, &target); err == errPullAgain {
+			if err := s.readOffer(via, next); err == errPullAgain {
 				incomplete = err
 			} else if err != nil {
 				return err
@@ -174,11 +165,14 @@ func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst seg
 
 // readOffer READs an offered range and releases it. It takes no context, because a
 // posted READ cannot be cancelled; StallTimeout bounds it instead.
-func (s *session) readOffer(via *rc.Path, o offered, target *remote.Registration) *Error {
+func (s *session) readOffer(via *rc.Path, o offered) *Error {
 	bound := s.expect("serve a READ", nil)
-	err := via.Fetch(context.Background(), o.dst, target, rc.Range{Addr: o.addr, Key: o.key, Epoch: o.epoch})
+	err := rc.ErrLost
+	if o.epoch == via.Epoch() {
+		err = via.Move(context.Background(), rc.Read, []rc.Piece{{Local: o.dst, Addr: o.addr, Key: o.key}})
+	}
 	bound.stop()
-	if errors.Is(err, rc.ErrLost) && !errors.Is(err, remote.ErrStillInUse) {
+	if err != nil && !errors.Is(err, remote.ErrStillInUse) {
 		s.stats.fallbacks.Add(1)
 		s.out.send(kindRelease, 0, o.id)
 		return errPullAgain

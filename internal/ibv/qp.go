@@ -117,10 +117,16 @@ func (b *batch) layOutSends(sends []verbs.SendWR, iwarp bool) (list *C.struct_sl
 			if len(s.Buf) == 0 && !iwarp { // iWARP names the target on the wire, and others take a length of 0 for 2 GiB
 				wr.num_sge = 0
 			}
+		case verbs.OpWrite:
+			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
+			wr.opcode, wr.remote_addr, wr.rkey = C.SL_IBV_WR_RDMA_WRITE, C.uint64_t(s.RemoteAddr), C.uint32_t(s.RemoteKey)
 		case verbs.OpBind:
 			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_BIND_MW, nil, 0
 			wr.mw, wr.mw_rkey = s.Window.Handle.(*C.struct_sl_ibv_mw), C.uint32_t(s.Window.Key)
 			wr.mw_mr, wr.mw_access = s.Region.Handle.(*C.struct_sl_ibv_mr), C.SL_IBV_ACCESS_REMOTE_READ
+			if s.Writable {
+				wr.mw_access |= C.SL_IBV_ACCESS_REMOTE_WRITE
+			}
 			wr.mw_addr, wr.mw_length = C.uint64_t(verbs.Address(s.Buf)), C.uint64_t(len(s.Buf))
 		case verbs.OpInvalidate:
 			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_LOCAL_INV, nil, 0

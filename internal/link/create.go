@@ -22,13 +22,16 @@ const (
 	windowSlots = 4
 )
 
-// readDepth returns how many READs may be in flight. A card gets 4 MiB, which covers a
-// round trip of 84 µs at 400 Gb/s. Where a CPU moves the bytes, more only delays the frames.
-func readDepth(limits verbs.Limits) int {
+// readDepth returns how many READs and WRITEs may be in flight.
+func readDepth(limits verbs.Limits) int { return min(16, limits.MaxReadDepth) }
+
+// transferBytes returns their size. A card gets 4 MiB, which covers a round trip of 84 µs at
+// 400 Gb/s. Where a CPU moves the bytes, more only delays the frames.
+func transferBytes(limits verbs.Limits) int {
 	if limits.Card() {
-		return min(16, limits.MaxReadDepth)
+		return 4 << 20
 	}
-	return min(4, limits.MaxReadDepth)
+	return 1 << 20
 }
 
 // Config is what to ask of the device, which may grant less.

@@ -2,7 +2,6 @@ package link
 
 import (
 	"github.com/sluice-rdma/sluice/internal/pool"
-	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // A frame is confirmed once the peer's device has it, and credited once the peer's library has
@@ -102,10 +101,10 @@ func (l *Link) Unconfirmed() (frames, bytes int) {
 func (l *Link) Confirm() {
 	if k := &l.kept; max(k.asked, k.confirmed) < k.sent && !l.transfers.confirming && l.state == working && l.CanTransfer() {
 		k.asked, l.transfers.confirming = k.sent, true
-		t := &l.transfers.confirmation
-		// Some devices reject the key 0, although they do not use it.
-		*t = Transfer{Work: verbs.SendWR{Op: verbs.OpRead, Buf: l.reserved.Bytes()[:0], Region: l.reserved.Region(), RemoteKey: 1}, confirms: k.sent}
-		l.transfers.reads.PushFront(t)
+		ts := &l.transfers
+		ts.emptyRead[0] = l.EmptyRead()
+		ts.confirmation = Transfer{Work: ts.emptyRead[:], confirms: k.sent}
+		ts.data.PushFront(&ts.confirmation)
 	}
 }
 

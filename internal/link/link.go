@@ -78,7 +78,8 @@ func (l *Link) Start(peer Params) {
 	l.credits = newCredits(len(l.rx.slots), peer.RecvDepth)
 	l.kept.frames = make([]keptFrame, l.credits.peerDepth)
 	l.tx.peerSmall, l.tx.peerLarge = min(peer.SmallSize, LargeSize), min(peer.LargeSize, LargeSize)
-	l.transfers.readDepth = min(l.transfers.free, readDepth(l.limits), peer.ReadDepth)
+	l.transfers.depth = min(l.transfers.free, readDepth(l.limits), peer.ReadDepth)
+	l.transfers.maxBytes = transferBytes(l.limits)
 }
 
 // Endpoint returns the endpoint, for its addresses and device. It may be called at any time.
@@ -119,7 +120,7 @@ func (l *Link) Poll() (more bool) {
 // have room.
 func (l *Link) Flush() {
 	l.sendDue()
-	if l.transfers.reads.Len()+l.transfers.windows.Len() > 0 {
+	if l.transfers.data.Len()+l.transfers.windows.Len() > 0 {
 		l.startTransfers()
 	}
 	if len(l.tx.batch) > 0 {

@@ -8,7 +8,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// unsignalledID marks the sends that complete only if they fail. Signalled work
+// unsignalledID, with the Op, marks the work that completes only if it fails. Signalled work
 // has its index in sender.ops for an id.
 const unsignalledID = 2 << 32
 
@@ -42,11 +42,14 @@ type sender struct {
 
 // An op is signalled work in flight, with what its completion gives back.
 type op struct {
-	busy     bool
-	covers   int
-	small    []byte
-	large    pool.Buffer
+	busy   bool
+	covers int
+	small  []byte
+	large  pool.Buffer
+	// transfer is set for a chain of transfers, whose kind and size follow.
 	transfer *Transfer
+	kind     verbs.Op
+	bytes    int
 	// frames counts those that had been sent, with this one.
 	frames uint64
 }
@@ -287,7 +290,7 @@ func (l *Link) sent(c *verbs.Completion) {
 		if c.Status == verbs.Success {
 			l.Lose(errors.New("the device completed work that was not posted"))
 		} else {
-			l.failed(c, "a SEND", verbs.OpSend)
+			l.failedWork(c, verbs.Op(c.ID))
 		}
 		return
 	}
@@ -296,7 +299,7 @@ func (l *Link) sent(c *verbs.Completion) {
 	tx.ops[c.ID] = op{}
 	tx.freeOps = append(tx.freeOps, int(c.ID))
 	if o.transfer != nil {
-		l.transferred(o.transfer, c)
+		l.transferred(&o, c)
 		return
 	}
 	if c.Status != verbs.Success {

@@ -6,102 +6,136 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// readPieceSize and the READ depth cap the bytes in flight, which delay every
-// frame behind them.
-const readPieceSize = 256 << 10
+// pieceSize is the most that one work request moves. With the depth it caps the bytes in flight,
+// which delay every frame behind them.
+const pieceSize = 256 << 10
 
-// transfers runs READs and the work on windows, in the send slots that are set aside for them.
+// transfers runs READs, WRITEs and the work on windows, in the send slots that are set aside for them.
 type transfers struct {
-	// free counts the slots, and reading the READs in flight, up to readDepth.
-	free, reading, readDepth int
-	// reads and windows hold those that have something to post.
-	reads, windows fifo.Queue[*Transfer]
+	// free counts the slots, and moving the READs and WRITEs in flight, up to depth. bytes is their
+	// size, up to maxBytes.
+	free, moving, depth int
+	bytes, maxBytes     int
+	// data and windows hold those that have something to post.
+	data, windows fifo.Queue[*Transfer]
 	// confirmation is Confirm's, which is in use while confirming.
 	confirmation Transfer
 	confirming   bool
+	emptyRead    [1]verbs.SendWR
 }
 
-// A Transfer is a READ, which goes in pieces, or the bind or invalidation of a window.
+// A Transfer is a list of READs and WRITEs, which go in chains, or the bind or invalidation of a window.
 type Transfer struct {
 	// Work is what is left to post.
-	Work     verbs.SendWR
-	inFlight int
-	// posted says that all of Work has been, and cancelled that no more is to be.
-	posted, cancelled bool
+	Work []verbs.SendWR
+	// chains counts those in flight.
+	chains    int
+	cancelled bool
 	// confirms, if not zero, counts the frames that had been sent before it.
 	confirms uint64
 }
 
 // Done reports whether the device has finished with the transfer, and has done all of it that
 // was not cancelled. One that fails loses the link, and is never done.
-func (t *Transfer) Done() bool { return t.inFlight == 0 && (t.cancelled || t.posted) }
+func (t *Transfer) Done() bool { return t.chains == 0 && (t.cancelled || len(t.Work) == 0) }
 
 // Cancel leaves the rest of the transfer unposted.
 func (t *Transfer) Cancel() { t.cancelled = true }
 
-// CanTransfer reports whether the link has slots for READs and binds.
-func (l *Link) CanTransfer() bool { return l.transfers.readDepth > 0 }
+// CanTransfer reports whether the link has slots for transfers.
+func (l *Link) CanTransfer() bool { return l.transfers.depth > 0 }
 
-// Begin queues t for Flush. A READ is not empty.
+// EmptyRead returns work that completes once the peer's device has placed all that was posted before it.
+func (l *Link) EmptyRead() verbs.SendWR {
+	// Some devices reject the key 0, although they do not use it.
+	return verbs.SendWR{Op: verbs.OpRead, Buf: l.reserved.Bytes()[:0], Region: l.reserved.Region(), RemoteKey: 1}
+}
+
+func movesData(op verbs.Op) bool { return op == verbs.OpRead || op == verbs.OpWrite }
+
+// Begin queues t for Flush.
 func (l *Link) Begin(t *Transfer) {
-	if t.Work.Op == verbs.OpRead {
-		l.transfers.reads.Push(t)
+	race.Sending()
+	if movesData(t.Work[0].Op) {
+		l.transfers.data.Push(t)
 	} else {
 		l.transfers.windows.Push(t)
 	}
 }
 
-// startTransfers takes the windows first, and then the READs in turn, one piece each.
+// startTransfers takes the windows first, which so never wait for a slot, and then the others in
+// turn, one chain each.
 func (l *Link) startTransfers() {
 	ts := &l.transfers
 	for ts.free > 0 && l.state == working {
-		var t *Transfer
 		switch {
 		case ts.windows.Len() > 0:
-			t = ts.windows.Pop()
-		case ts.reads.Len() > 0 && ts.reading < ts.readDepth:
-			t = ts.reads.Pop()
+			l.startChain(ts.windows.Pop())
+		case ts.data.Len() > 0 && ts.moving < ts.depth && ts.bytes < ts.maxBytes:
+			l.startChain(ts.data.Pop())
 		default:
 			return
 		}
-		if !t.cancelled {
-			l.startPiece(t)
-		}
 	}
 }
 
-func (l *Link) startPiece(t *Transfer) {
-	ts, wr := &l.transfers, t.Work
-	if wr.Op == verbs.OpRead {
-		wr.Buf = wr.Buf[:min(len(wr.Buf), readPieceSize)]
-		ts.reading++
-	}
-	t.Work.Buf = t.Work.Buf[len(wr.Buf):]
-	t.Work.RemoteAddr += uint64(len(wr.Buf))
-	if t.posted = len(t.Work.Buf) == 0; !t.posted {
-		ts.reads.Push(t)
-	}
-	t.inFlight++
-	ts.free--
-	l.signal(&wr, op{transfer: t})
-	l.tx.batch = append(l.tx.batch, wr)
-}
-
-var transferNames = [...]string{verbs.OpRead: "a READ", verbs.OpBind: "binding a memory window", verbs.OpInvalidate: "invalidating a memory window"}
-
-func (l *Link) transferred(t *Transfer, c *verbs.Completion) {
-	if c.Status != verbs.Success {
-		l.failed(c, transferNames[t.Work.Op], t.Work.Op)
+// startChain adds up to half of what may be in flight, so that the device has work while the next
+// chain is posted. Only the last request asks for a completion.
+func (l *Link) startChain(t *Transfer) {
+	ts, o := &l.transfers, op{transfer: t, kind: t.Work[0].Op}
+	if t.cancelled {
 		return
 	}
-	l.transfers.free++
-	if t.Work.Op == verbs.OpRead {
-		l.transfers.reading--
+	limit := max(1, min(ts.free, ts.depth-ts.moving, (ts.depth+1)/2))
+	for ; len(t.Work) > 0 && o.covers < limit && o.bytes < ts.maxBytes/2; o.covers++ {
+		rest := &t.Work[0]
+		wr := *rest
+		wr.ID = unsignalledID | uint64(wr.Op)
+		if movesData(wr.Op) && len(wr.Buf) > pieceSize {
+			wr.Buf, rest.Buf = wr.Buf[:pieceSize], rest.Buf[pieceSize:]
+			rest.RemoteAddr += pieceSize
+		} else {
+			t.Work = t.Work[1:]
+		}
+		if movesData(wr.Op) {
+			o.bytes += len(wr.Buf)
+		}
+		l.tx.batch = append(l.tx.batch, wr)
 	}
-	t.inFlight--
-	if t.confirms != 0 {
+	if len(t.Work) > 0 {
+		ts.data.Push(t)
+	}
+	t.chains++
+	ts.account(&o, 1)
+	l.signal(&l.tx.batch[len(l.tx.batch)-1], o)
+}
+
+func (ts *transfers) account(o *op, sign int) {
+	ts.free -= sign * o.covers
+	if movesData(o.kind) {
+		ts.moving, ts.bytes = ts.moving+sign*o.covers, ts.bytes+sign*o.bytes
+	}
+}
+
+func (l *Link) transferred(o *op, c *verbs.Completion) {
+	if c.Status != verbs.Success {
+		l.failedWork(c, o.kind)
+		return
+	}
+	l.transfers.account(o, -1)
+	t := o.transfer
+	if t.chains--; t.confirms != 0 {
 		l.transfers.confirming = false
 		l.kept.confirm(t.confirms)
 	}
 	race.Received()
+}
+
+var workNames = [...]string{
+	verbs.OpSend: "a SEND", verbs.OpSendInline: "a SEND", verbs.OpRead: "a READ", verbs.OpWrite: "a WRITE",
+	verbs.OpBind: "binding a memory window", verbs.OpInvalidate: "invalidating a memory window",
+}
+
+func (l *Link) failedWork(c *verbs.Completion, kind verbs.Op) {
+	l.failed(c, workNames[int(kind)%len(workNames)], kind)
 }

@@ -35,3 +35,18 @@ func Snapshot(b []byte) []byte {
 	}
 	return snapshot
 }
+
+// Place is the built-in copy, which the detector does not see. It is for memory that is written
+// as a device would, while its owner may be reading.
+//
+//go:norace
+func Place(dst, src []byte) int {
+	if !Enabled {
+		return copy(dst, src)
+	}
+	n := min(len(dst), len(src))
+	for i := range n { //nolint:staticcheck // the built-in copy reports to the detector even here
+		dst[i] = src[i]
+	}
+	return n
+}

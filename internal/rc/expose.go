@@ -10,10 +10,12 @@ import (
 // maxIdleWindows is how many invalidated windows a path keeps for its next exposures.
 const maxIdleWindows = 32
 
-// An Exposure lets the peer read one range, until it is revoked or its path ends.
+// An Exposure lets the peer reach one range, until it is revoked or its path ends.
 // Whoever takes it out of the path's exposures frees its window and its source.
 type Exposure struct {
-	Range
+	// Addr and Key are what the peer needs, on this path.
+	Addr   uint64
+	Key    uint32
 	path   *Path
 	source remote.Registration
 	// window is nil if the peer has the key of the registration itself.
@@ -22,10 +24,10 @@ type Exposure struct {
 	reusable bool
 }
 
-// Expose opens a source, which is not empty, to the peer's READs. It takes the source,
-// even if it fails.
-func (p *Path) Expose(ctx context.Context, source remote.Registration) (*Exposure, error) {
-	e := &Exposure{Range: Range{verbs.Address(source.Bytes), source.Region.RKey, p.epoch}, path: p, source: source}
+// Expose opens a source, which is not empty, to the peer's READs, and if writable to its WRITEs.
+// It takes the source, even if it fails.
+func (p *Path) Expose(ctx context.Context, source remote.Registration, writable bool) (*Exposure, error) {
+	e := &Exposure{Addr: verbs.Address(source.Bytes), Key: source.Region.RKey, path: p, source: source}
 	if err := p.open(e); err != nil {
 		e.source.Release()
 		return nil, err
@@ -34,7 +36,7 @@ func (p *Path) Expose(ctx context.Context, source remote.Registration) (*Exposur
 		return e, nil
 	}
 	e.Key = e.window.Key
-	if err := p.run(ctx, verbs.SendWR{Op: verbs.OpBind, Buf: source.Bytes, Region: source.Region, Window: e.window}); err != nil {
+	if err := p.runOne(ctx, verbs.SendWR{Op: verbs.OpBind, Buf: source.Bytes, Region: source.Region, Window: e.window, Writable: writable}); err != nil {
 		_ = e.Revoke() // which quarantines the source if it fails
 		return nil, err
 	}
@@ -85,7 +87,7 @@ func (e *Exposure) Revoke() error {
 	keep := e.reusable && len(p.idleWindows) < maxIdleWindows
 	p.mu.Unlock()
 	if keep {
-		_ = p.run(context.Background(), verbs.SendWR{Op: verbs.OpInvalidate, Window: e.window}) // which fails only with the path
+		_ = p.runOne(context.Background(), verbs.SendWR{Op: verbs.OpInvalidate, Window: e.window}) // which fails only with the path
 	}
 
 	p.mu.Lock()

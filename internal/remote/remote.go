@@ -1,4 +1,4 @@
-// Package remote holds the rules for memory that takes part in a READ: whether a device
+// Package remote holds the rules for memory that takes part in a READ or a WRITE: whether a device
 // can confine a key, how the source and the target are registered, and the quarantine
 // of memory that a device will not let go of. Its calls can block in the driver.
 package remote
@@ -45,8 +45,9 @@ type Registration struct {
 	Region *verbs.Region
 	Device verbs.Device
 
-	// Region was made for this Registration if pool is set. Otherwise it is that of
-	// lasting, a slab or the program's region, or else of standIn.
+	// Region was made for this Registration if pool is set, and for all of the same bytes if shared
+	// is. Otherwise it is that of lasting, a slab or the program's region, or else of standIn.
+	shared  *sharedRegion
 	pool    *pool.Pool
 	lasting *pool.Memory
 	// standIn, if set, holds Bytes in place of the caller's memory.
@@ -57,17 +58,17 @@ type Registration struct {
 // given the key of its Region.
 func (r *Registration) NeedsWindow() bool { return r.Region.Access&verbs.RemoteRead == 0 }
 
-// Source registers b for the peer to read in place. A window takes memory that the kernel
-// will pin for writing, so any other needs trustPeers.
-func (m Memory) Source(b []byte, trustPeers bool) (Registration, error) {
+// Source registers b for the peer to read in place, or also to write. A window takes memory that
+// the kernel will pin for writing, so any other needs trustPeers.
+func (m Memory) Source(b []byte, writable, trustPeers bool) (Registration, error) {
 	if r, ok := m.RegisteredSource(b); ok {
 		return r, nil
 	}
-	r, err := m.OwnSource(b)
+	r, err := m.ownSource(b, writable)
 	switch {
 	case !errors.Is(err, syscall.EFAULT) || m.Device.Limits().Windows == verbs.NoWindows:
 		return r, err
-	case trustPeers:
+	case trustPeers && !writable:
 		return m.register(b, verbs.RemoteRead)
 	}
 	return r, fmt.Errorf("%w; a key can be confined only to writable memory that is not a file on disk, so copy it, or set TrustPeers", err)
@@ -82,12 +83,15 @@ func (m Memory) RegisteredSource(b []byte) (Registration, bool) {
 	return m.reuse(b)
 }
 
-// OwnSource gives b a registration of its own, even if it lies in a larger one.
-func (m Memory) OwnSource(b []byte) (Registration, error) {
-	if m.Device.Limits().Windows == verbs.NoWindows {
-		return m.register(b, verbs.RemoteRead)
+// ownSource gives b a registration of exactly its range, even if it lies in a larger one.
+func (m Memory) ownSource(b []byte, writable bool) (Registration, error) {
+	switch {
+	case m.Device.Limits().Windows != verbs.NoWindows:
+		return m.share(b)
+	case writable: // only deregistering revokes the key, so it cannot be shared
+		return m.register(b, verbs.RemoteRead|verbs.LocalWrite|verbs.RemoteWrite)
 	}
-	return m.register(b, verbs.LocalWrite|verbs.WindowBind)
+	return m.register(b, verbs.RemoteRead)
 }
 
 // StandInSource returns a source of size bytes from the pool, for the caller to fill.
@@ -99,7 +103,7 @@ func (m Memory) StandInSource(size int) (Registration, error) {
 	if !ok {
 		return Registration{}, ErrExhausted
 	}
-	r, err := m.OwnSource(buf.Bytes()[:size])
+	r, err := m.ownSource(buf.Bytes()[:size], false)
 	if err != nil {
 		buf.Release()
 		return Registration{}, err
@@ -114,35 +118,38 @@ func (m Memory) PrefersStandIn() bool {
 	return limits.Card() && limits.Windows == verbs.ExactWindows
 }
 
-// MaxStandIn is the most that one Target stands in for.
-const MaxStandIn = 1 << 20
-
-// Target readies b to be filled by READs, or its first MaxStandIn bytes at least. Where
-// that would take a new registration, which costs more than a copy, a pool buffer stands in.
-func (m Memory) Target(b []byte) (Registration, error) {
-	limits := m.Device.Limits()
-	if limits.IWARP { // the peer learns the key, so it must end with the READ and cover no more
-		return m.register(b[:min(len(b), MaxStandIn)], verbs.LocalWrite|verbs.RemoteWrite)
+// Lasting returns the registration of the memory around b, if that has one which op can use.
+func (m Memory) Lasting(b []byte, op verbs.Op) (Registration, bool) {
+	if m.opensTarget(op) {
+		return Registration{}, false
 	}
-	if r, ok := m.reuse(b); ok {
-		return r, nil
-	}
-	if limits.Pins {
-		b = b[:min(len(b), MaxStandIn)]
-		if r, err := m.standIn(len(b)); err == nil {
-			return r, nil
-		}
-	}
-	return m.register(b, verbs.LocalWrite)
+	return m.reuse(b)
 }
 
-// Landing returns where a READ puts the bytes for dst, which is part of what was given
-// to Target. If that is not dst, the caller copies them, before it starts the next READ.
-func (r *Registration) Landing(dst []byte) (at []byte, standsIn bool) {
-	if r.standIn == (pool.Buffer{}) {
-		return dst, false
+// opensTarget reports whether the peer learns the key of op's local memory, and can write with it.
+// That key must then end with the READ, and cover no more.
+func (m Memory) opensTarget(op verbs.Op) bool { return op == verbs.OpRead && m.Device.Limits().IWARP }
+
+// MaxStandIn is the size of the largest StandIn.
+const MaxStandIn = 1 << 20
+
+// StandIn returns registered memory for op, in place of some that is not. A copy costs less than
+// a registration.
+func (m Memory) StandIn(size int, op verbs.Op) (Registration, error) {
+	if !m.opensTarget(op) {
+		return m.standIn(size)
 	}
-	return r.Bytes[:len(dst)], true
+	buf, ok := m.Pool.Borrow(nil, classOf(size))
+	if !ok {
+		return Registration{}, ErrExhausted
+	}
+	r, err := m.register(buf.Bytes()[:size], verbs.LocalWrite|verbs.RemoteWrite)
+	if err != nil {
+		buf.Release()
+		return Registration{}, err
+	}
+	r.standIn = buf
+	return r, nil
 }
 
 func (m Memory) standIn(size int) (Registration, error) {
@@ -184,6 +191,8 @@ func (r *Registration) Release() {
 	var err error
 	if r.lasting != nil {
 		r.lasting.Done()
+	} else if r.shared != nil {
+		err = r.shared.release()
 	} else if r.pool != nil && r.Region != nil {
 		err = r.pool.Unpin(r.Device, r.Region) // if it fails, the pool goes on counting it
 	}

@@ -86,8 +86,9 @@ type window struct {
 	qp  *qp
 	key uint32 // of the last bind
 	// under and mem are nil unless the window is bound.
-	under *region
-	mem   []byte
+	under    *region
+	mem      []byte
+	writable bool
 }
 
 func (w *window) unbind() {
@@ -141,10 +142,11 @@ func (q *qp) window(w *verbs.Window) *window {
 
 func (q *qp) bind(wr *verbs.SendWR) verbs.Status {
 	p, w := q.endpoint.provider, q.window(wr.Window)
-	if w == nil || w.under != nil || w.key == wr.Window.Key || len(wr.Buf) == 0 || !p.permits(wr.Region, wr.Buf, verbs.WindowBind) {
+	if w == nil || w.under != nil || w.key == wr.Window.Key || len(wr.Buf) == 0 || int64(len(wr.Buf)) > verbs.MaxWindowSize || !p.permits(wr.Region, wr.Buf, verbs.WindowBind) {
 		return verbs.BindError
 	}
 	w.key, w.under, w.mem = wr.Window.Key, p.registered(wr.Region), wr.Buf
+	w.writable = wr.Writable
 	w.under.windows++
 	return verbs.Success
 }
@@ -158,16 +160,16 @@ func (q *qp) invalidate(wr *verbs.SendWR) verbs.Status {
 	return verbs.Success
 }
 
-// readable returns the size bytes at addr, if key lets the peer of this QP read them.
-func (q *qp) readable(key uint32, addr uint64, size int) ([]byte, bool) {
+// reachable returns the size bytes at addr, if key lets the peer of this QP read them.
+func (q *qp) reachable(key uint32, addr uint64, size int, access verbs.Access) ([]byte, bool) {
 	p := q.endpoint.provider
 	if size == 0 { // a device checks no key then
 		return nil, true
 	}
 	var mem []byte
-	if r := p.regions[key>>indexShift]; r != nil && r.RKey == key && r.Access&verbs.RemoteRead != 0 {
+	if r := p.regions[key>>indexShift]; r != nil && r.RKey == key && r.Access&access != 0 {
 		mem = r.Mem
-	} else if w := p.windows[key>>indexShift]; w != nil && w.key == key && w.qp == q {
+	} else if w := p.windows[key>>indexShift]; w != nil && w.key == key && w.qp == q && (w.writable || access == verbs.RemoteRead) {
 		mem = w.mem
 	}
 	offset := addr - verbs.Address(mem)

@@ -155,7 +155,12 @@ func (q *qp) execute(wr *verbs.SendWR) verbs.Status {
 		if q.endpoint.readDepth == 0 {
 			return verbs.LocalQPError
 		}
-		return peer.serveRead(wr)
+		return peer.serve(wr, verbs.RemoteRead)
+	case verbs.OpWrite:
+		if !p.permits(wr.Region, wr.Buf, 0) {
+			return verbs.LocalProtection
+		}
+		return peer.serve(wr, verbs.RemoteWrite)
 	case verbs.OpBind:
 		return q.bind(wr)
 	case verbs.OpInvalidate:
@@ -187,9 +192,9 @@ func (q *qp) receive(msg []byte) verbs.Status {
 	}
 }
 
-// serveRead answers the peer's READ, and returns the status that the peer gets.
-func (q *qp) serveRead(wr *verbs.SendWR) verbs.Status {
-	switch mem, allowed := q.readable(wr.RemoteKey, wr.RemoteAddr, len(wr.Buf)); {
+// serve answers the peer's READ, and returns the status that the peer gets.
+func (q *qp) serve(wr *verbs.SendWR, access verbs.Access) verbs.Status {
+	switch mem, allowed := q.reachable(wr.RemoteKey, wr.RemoteAddr, len(wr.Buf), access); {
 	case q.failed:
 		return verbs.RetryExceeded
 	case q.endpoint.readDepth == 0:
@@ -199,6 +204,9 @@ func (q *qp) serveRead(wr *verbs.SendWR) verbs.Status {
 		q.endpoint.raise(verbs.Event{Kind: verbs.Fatal, Err: errAccess})
 		q.fail()
 		return verbs.RemoteAccessError
+	case access == verbs.RemoteWrite:
+		race.Place(mem, wr.Buf)
+		return verbs.Success
 	default:
 		copy(wr.Buf, race.Snapshot(mem)) // the owner may write to what it has exposed
 		return verbs.Success

@@ -46,7 +46,10 @@ type Channel interface {
 	Interrupt()
 }
 
-// A Window lets the peer of one QP read one range.
+// MaxWindowSize is the most that mlx5 binds. Soft-RoCE would take more.
+const MaxWindowSize int64 = 1 << 31
+
+// A Window lets the peer of one QP reach one range.
 type Window struct {
 	// Key is what the peer presents, once the window is bound.
 	Key uint32
@@ -77,7 +80,9 @@ const (
 	// OpRead fills Buf from the peer's memory at RemoteAddr. With an empty Buf it needs no key,
 	// and completes once the peer's device has all that was sent before it.
 	OpRead
-	// OpBind binds Window to Buf, for reading only.
+	// OpWrite puts Buf into the peer's memory at RemoteAddr.
+	OpWrite
+	// OpBind binds Window to Buf, of at most MaxWindowSize bytes, for reading and if Writable for writing.
 	OpBind
 	// OpInvalidate revokes the key of Window, which must be bound. It needs Limits.Invalidates.
 	OpInvalidate
@@ -91,6 +96,7 @@ type SendWR struct {
 	Op Op
 	// Signal asks for a completion. Failed work completes without it too.
 	Signal     bool
+	Writable   bool
 	RemoteKey  uint32
 	RemoteAddr uint64
 	Buf        []byte
