@@ -26,6 +26,9 @@ type Socket struct {
 
 	buf        *buffer
 	start, end int
+	// These are the arguments of ReadVector.
+	more  [][]byte
+	limit int
 	system
 }
 
@@ -73,6 +76,13 @@ func (s *Socket) Read(p []byte, wait bool) (int, error) {
 	n := copy(p, s.Buffered())
 	s.Discard(n)
 	return n, nil
+}
+
+// ReadVector is like Read, but the kernel may go on from p into more, up to limit bytes in all.
+func (s *Socket) ReadVector(p []byte, more [][]byte, limit int, wait bool) (int, error) {
+	s.more, s.limit = more, limit
+	defer func() { s.more = nil }()
+	return s.Read(p, wait)
 }
 
 // Cause strips the *net.OpError from an error of package net.

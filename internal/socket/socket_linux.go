@@ -24,9 +24,10 @@ type system struct {
 	fd  int
 
 	in struct {
-		p   []byte
-		n   int
-		err error
+		p       []byte
+		vectors []unix.Iovec
+		n       int
+		err     error
 		// try and once make one system call, for the two methods of a RawConn.
 		try  func(uintptr) bool
 		once func(uintptr)
@@ -98,9 +99,31 @@ func (s *Socket) read(p []byte) (int, error) {
 			return 0, ErrMark
 		}
 	}
-	n, err := syscall.Read(s.fd, p)
-	race.Received()
-	return result(n, nil, err)
+	defer race.Received()
+	if len(s.more) == 0 {
+		n, err := syscall.Read(s.fd, p)
+		return result(n, nil, err)
+	}
+	vectors, left := appendVector(s.in.vectors, p), s.limit-len(p)
+	for i := 0; i < len(s.more) && left > 0; i++ {
+		b := s.more[i][:min(len(s.more[i]), left)]
+		vectors, left = appendVector(vectors, b), left-len(b)
+	}
+	n, _, errno := unix.Syscall(unix.SYS_READV, uintptr(s.fd), uintptr(unsafe.Pointer(&vectors[0])), uintptr(len(vectors)))
+	clear(vectors)
+	if s.in.vectors = vectors[:0]; errno != 0 {
+		return result(0, nil, errno)
+	}
+	return result(int(n), nil, nil)
+}
+
+func appendVector(vectors []unix.Iovec, b []byte) []unix.Iovec {
+	if len(b) == 0 || len(vectors) == maxVectors {
+		return vectors
+	}
+	v := unix.Iovec{Base: &b[0]}
+	v.SetLen(len(b))
+	return append(vectors, v)
 }
 
 func result(n int, _ syscall.Sockaddr, err error) (int, error) {
@@ -120,11 +143,7 @@ func result(n int, _ syscall.Sockaddr, err error) (int, error) {
 func (s *Socket) Write(bufs [][]byte, wait bool) (n int, err error) {
 	out := &s.out
 	for _, b := range bufs {
-		if len(b) > 0 && len(out.vectors) < maxVectors {
-			v := unix.Iovec{Base: &b[0]}
-			v.SetLen(len(b))
-			out.vectors = append(out.vectors, v)
-		}
+		out.vectors = appendVector(out.vectors, b)
 	}
 	race.Sending()
 	if wait {

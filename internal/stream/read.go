@@ -18,6 +18,8 @@ type reader struct {
 	side
 	// ahead holds bytes that were read only to reach the records behind them.
 	ahead []byte
+	// more is where a read from the kernel may go on after its first slice.
+	more [][]byte
 	// last is how much the last Read gave. trickle counts the Reads in a row that found little,
 	// while written bytes had been written and no more.
 	last, trickle int
@@ -53,6 +55,27 @@ func (c *Conn) ReadPolling(p []byte) (int, error) { return c.read(p, maySpin) }
 
 // TryRead is like Read, but returns nothing rather than wait, and ignores the deadline.
 func (c *Conn) TryRead(p []byte) (int, error) { return c.read(p, mayNotWait) }
+
+// ReadBuffers is like Read into the slices, one after the other. None is empty.
+func (c *Conn) ReadBuffers(bufs [][]byte) (total int, err error) {
+	r := &c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer func() { r.more, r.last = nil, total }()
+	for how := mayPark; len(bufs) > 0; how = mayNotWait {
+		r.more = bufs[1:]
+		n, err := c.await(bufs[0], how)
+		r.count.Store(r.count.Load() + uint64(n))
+		if total += n; total == 0 {
+			return 0, err
+		}
+		if n != len(bufs[0]) { // it has found no more, or the kernel has gone on into the others
+			break
+		}
+		bufs = bufs[1:]
+	}
+	return total, nil
+}
 
 // How far a call may go to get its bytes.
 type patience uint8

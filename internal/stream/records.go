@@ -3,6 +3,7 @@ package stream
 import (
 	"bytes"
 	"errors"
+	"math"
 	"slices"
 	"time"
 
@@ -61,7 +62,7 @@ func (c *Conn) takeRaw(p []byte, wait bool) (n int, err error) {
 	case r.coding != raw || len(p) == 0:
 		return 0, c.fill(wait)
 	}
-	if n, err = c.sock.Read(p, wait); err != nil {
+	if n, err = c.sock.ReadVector(p, r.more, math.MaxInt, wait); err != nil {
 		err = c.readFailed(err)
 	}
 	return n, err
@@ -223,10 +224,10 @@ func (c *Conn) takeData(p []byte, wait bool) (n int, err error) {
 		return 0, c.failInput(r.end)
 	case buffered > 0 && len(p) == 0:
 		return 0, errInput
-	case buffered == 0 && min(len(p), r.left) < socket.BufferSize/4:
+	case buffered == 0 && (r.left < socket.BufferSize/4 || len(p) < socket.BufferSize/4 && len(r.more) == 0):
 		return 0, c.fill(wait) // which brings the next header too
 	}
-	if n, err = c.sock.Read(p[:min(len(p), r.left)], wait); err != nil {
+	if n, err = c.sock.ReadVector(p[:min(len(p), r.left)], r.more, r.left, wait); err != nil {
 		return 0, c.readFailed(err)
 	}
 	r.at, r.left = r.at+uint64(n), r.left-n

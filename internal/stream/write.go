@@ -371,21 +371,39 @@ func (c *Conn) NewFrame() (rc.Frame, bool) {
 	return rc.Frame{}, false
 }
 
+// TryWriteFrame is like Write for all of the first n bytes of f, if they can go now with no copy. It
+// then takes f.
+func (c *Conn) TryWriteFrame(f rc.Frame, n int) bool {
+	c.out.mu.Lock()
+	defer c.out.mu.Unlock()
+	return c.writeInPlace(f, n)
+}
+
+func (c *Conn) writeInPlace(f rc.Frame, n int) bool {
+	w := &c.out
+	p, onRDMA := w.path.(*rc.Path)
+	if !onRDMA || !w.moved || w.news.Load()&^newsTrim != 0 || n == 0 {
+		return false
+	}
+	sent, settled := p.WriteFrame(f, n, w.offset)
+	if sent {
+		w.offset += uint64(n)
+		w.count.Add(uint64(n))
+	}
+	if sent && !settled {
+		c.settle()
+		c.flushSoon()
+	}
+	return sent
+}
+
 // WriteFrame is like Write for the first n bytes of f. It takes f, unless it fails.
 func (c *Conn) WriteFrame(f rc.Frame, n int) (int, error) {
 	w := &c.out
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if p, ok := w.path.(*rc.Path); ok && w.moved && w.news.Load()&^newsTrim == 0 && n > 0 {
-		if sent, settled := p.WriteFrame(f, n, w.offset); sent {
-			w.offset += uint64(n)
-			w.count.Add(uint64(n))
-			if !settled {
-				c.settle()
-				c.flushSoon()
-			}
-			return n, nil
-		}
+	if c.writeInPlace(f, n) {
+		return n, nil
 	}
 	w.one[0], w.bufs = f.Bytes()[:n], w.one[:]
 	n, err := c.write(mayPark)
