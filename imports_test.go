@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"internal/pool", "internal/probe", "internal/poller"},
 	{"internal/ibv", "internal/socket"},
 	{"internal/verbs"},
-	{"internal/coarse", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/race", "internal/wire"},
+	{"internal/coarse", "internal/fault", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/race", "internal/wire"},
 }
 
 // testSupport lists the packages that exist for tests. They may import any
@@ -41,7 +41,7 @@ var testSupport = []string{"internal/faulty", "internal/softqp", "internal/teste
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{
 	"rpc":         {"internal/stream", "internal/rc", "internal/remote", "internal/coarse", "internal/fifo"},
-	"rcqp":        {"internal/message"},
+	"rcqp":        {"internal/message", "internal/rc"},
 	"netpollconn": {"internal/stream", "internal/rc", "internal/pool", "internal/fifo"},
 }
 

@@ -4,15 +4,14 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/message"
-	"github.com/sluice-rdma/sluice/internal/setup"
 )
 
 // Config holds the settings of a dialer or a listener. Zero means the default, and an
@@ -26,7 +25,7 @@ type Config struct {
 	HandshakeData []byte
 
 	// Admit, if not nil, is asked by a listener about each request, with the dialer's
-	// HandshakeData, before anything is set up for it. An error rejects the request, and the
+	// HandshakeData. An error rejects the request, and the
 	// first 47 bytes of its text reach the dialer in a [RejectedError]. A reply that is not
 	// nil takes the place of HandshakeData. Calls may overlap, and should return soon.
 	Admit func(peer net.Addr, data []byte) (reply []byte, err error)
@@ -35,13 +34,12 @@ type Config struct {
 	// The default is 1024.
 	Backlog int
 
-	// TrustPeers allows Expose and Read on devices that cannot confine a key to one
-	// connection, which includes all of iWARP. Any peer of the device that guesses a key
-	// can then read a window, and on iWARP overwrite the target of a Read.
+	// TrustPeers lets devices that cannot confine a key to one connection, which includes all of
+	// iWARP, do transfers by themselves. Any peer of the device that guesses a key can then reach a
+	// window, and on iWARP overwrite the target of a Read. Without it, the owner's library serves them.
 	TrustPeers bool
 
-	// Logger, if not nil, is warned of refused and lost connections, and of a listener
-	// that has lost its device.
+	// Logger is as in conn.Config.
 	Logger *slog.Logger
 
 	// WindowSize is how many bytes of messages the peer may send ahead of Recv, from 1 KiB
@@ -49,7 +47,8 @@ type Config struct {
 	// raised to hold two of the largest messages.
 	WindowSize int
 
-	// These are as in conn.Config.
+	// These are as in conn.Config. Transports applies to the network "sluice".
+	Transports                    []conn.Transport
 	LivenessTimeout, CloseTimeout time.Duration
 	RecvDepth, SendDepth          int
 	Poll                          string
@@ -62,12 +61,12 @@ type Config struct {
 
 type carrier = backend.Carrier //nolint:unused // package backend reaches it through an interface
 
-// settings is a Config that has been checked, for one network.
+// settings is a Config that has been checked.
 type settings struct {
-	network string
-	engine  engine.Config
-	setup   setup.Config
+	conn    conn.Config
+	message message.Config
 	backlog int
+	admit   func(net.Addr, []byte) ([]byte, error)
 	log     *slog.Logger
 }
 
@@ -75,42 +74,41 @@ func (c *Config) settings(network string) (*settings, error) {
 	if c == nil {
 		c = new(Config)
 	}
-	set := backend.Of(c)
-	fabric, fabricErr := backend.FabricOptions(c.TrafficClass, c.Devices, c.AckTimeout)
-	if network != "rdma" && network != "shm" {
-		return nil, fmt.Errorf("%w; use rdma or shm", net.UnknownNetworkError(network))
+	if network != "rdma" && network != "shm" && network != "sluice" {
+		return nil, fmt.Errorf("%w; use sluice, rdma or shm", net.UnknownNetworkError(network))
 	}
-	s := &settings{network: network, backlog: cmp.Or(c.Backlog, 1024), log: cmp.Or(c.Logger, slog.New(slog.DiscardHandler))}
-	maxSize := cmp.Or(c.MaxMessageSize, 1<<20)
-	var err error
-	s.engine, err = engine.Settings{
-		LivenessTimeout: c.LivenessTimeout, CloseTimeout: c.CloseTimeout,
-		WindowSize: c.WindowSize, RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, Poll: c.Poll,
-	}.Config(set.MemoryPool())
-	err = cmp.Or(err, fabricErr,
-		engine.InRange("MaxMessageSize", maxSize, 1, message.MaxSize),
-		engine.InRange("Backlog", s.backlog, 1, 1<<20),
+	s := &settings{backlog: cmp.Or(c.Backlog, 1024), admit: c.Admit, log: cmp.Or(c.Logger, slog.New(slog.DiscardHandler))}
+	s.conn = conn.Config{
+		Transports: c.Transports, Logger: c.Logger, LivenessTimeout: c.LivenessTimeout, CloseTimeout: c.CloseTimeout,
+		RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, Poll: c.Poll, TrafficClass: c.TrafficClass, Devices: c.Devices, AckTimeout: c.AckTimeout,
+	}
+	set := backend.Of(c)
+	set.Messages = true
+	backend.Inject(&s.conn, set)
+
+	maxSize, window := cmp.Or(c.MaxMessageSize, 1<<20), cmp.Or(c.WindowSize, 4<<20)
+	s.message = message.Config{
+		Own:        message.Hello{MaxSize: maxSize, Window: max(window, 2*(message.PrefixSize+maxSize)), Data: slices.Clone(c.HandshakeData)},
+		TrustPeers: c.TrustPeers, CloseTimeout: cmp.Or(c.CloseTimeout, 10*time.Second),
+	}
+	return s, cmp.Or(
+		backend.InRange("MaxMessageSize", maxSize, 1, message.MaxSize),
+		backend.InRange("WindowSize", window, 1<<10, message.MaxWindow),
+		backend.InRange("Backlog", s.backlog, 1, 1<<20),
 		checkData("HandshakeData", c.HandshakeData),
 	)
-	if err != nil {
-		return nil, err
-	}
-	s.engine.Messages = &setup.Messages{MaxSize: maxSize, Data: slices.Clone(c.HandshakeData)}
-	s.engine.Stream.Unit, s.engine.TrustPeers = message.PrefixSize+maxSize, c.TrustPeers
+}
 
-	s.setup = s.engine.Setup(nil).On(set, network == "rdma", fabric)
-	if admit := c.Admit; admit != nil {
-		s.setup.Screen = func(peer netip.AddrPort, data []byte) ([]byte, error) {
-			reply, err := admit(net.TCPAddrFromAddrPort(peer), slices.Clone(data))
-			return slices.Clone(reply), cmp.Or(err, checkData("reply of Admit", reply))
-		}
-	}
-	return s, nil
+// newConfig returns that of one connection, without the peer's part.
+func (s *settings) newConfig() message.Config {
+	cfg := s.message
+	cfg.Own.Token = rand.Uint32()
+	return cfg
 }
 
 func checkData(name string, data []byte) error {
-	if len(data) > setup.MaxData {
-		return fmt.Errorf("invalid %s: %d bytes, over %d; send the rest in a message", name, len(data), setup.MaxData)
+	if len(data) > message.MaxData {
+		return fmt.Errorf("invalid %s: %d bytes, over %d; send the rest in a message", name, len(data), message.MaxData)
 	}
 	return nil
 }

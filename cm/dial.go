@@ -1,88 +1,86 @@
-// Package cm makes the connections of package rcqp, through rdma_cm or on shared memory.
+// Package cm makes the connections of package rcqp.
 //
-// The network is "rdma" (InfiniBand, RoCE or iWARP) or "shm" (processes of one user on one
-// Linux host), and addresses have the form that package net takes for TCP. Both ends must
-// use this package: a peer that uses package conn is refused. Errors are [*net.OpError]s.
+// The network is "sluice" for the best transport that both ends have, down to TCP, or "rdma" or "shm"
+// to demand one. Each connection has a TCP connection for all its life, as in package conn, and goes
+// on over that when its fast path fails. Addresses have the form that package net takes for TCP. Both
+// ends must use this package: a peer that uses package conn is refused. Errors are [*net.OpError]s.
 package cm
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"runtime"
 	"syscall"
+	"time"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
-	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/message"
+	"github.com/sluice-rdma/sluice/internal/socket"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/rcqp"
 )
 
-// A RejectedError is the failure of a Dial that the listener's [Config.Admit] turned away.
+// handshakeLimit bounds the wait for the other end's hello.
+const handshakeLimit = 15 * time.Second
+
+// A RejectedError is the failure of a Dial that the listener turned away, as by [Config.Admit].
 // It matches syscall.ECONNREFUSED.
 type RejectedError struct{ Reason string }
 
 func (e *RejectedError) Error() string {
-	return fmt.Sprintf("%v: %v", syscall.ECONNREFUSED, setup.Rejection(e.Reason))
+	return fmt.Sprintf("%v: the listener rejected the request: %q", syscall.ECONNREFUSED, e.Reason)
 }
 
 // Unwrap returns syscall.ECONNREFUSED.
 func (e *RejectedError) Unwrap() error { return syscall.ECONNREFUSED }
 
-// Dial connects to a listener, and does not wait for it to call Accept. A nil cfg means the
-// defaults. ctx bounds only the call, which also ends after 15 seconds with no answer.
-// The addresses of a name are tried as in package net.
+// Dial connects to a listener, and waits for its answer but not for it to call Accept. A nil cfg
+// means the defaults. ctx bounds only the call, which also ends after 15 seconds with no answer.
 func Dial(ctx context.Context, network, address string, cfg *Config) (*rcqp.QP, error) {
 	s, err := cfg.settings(network)
-	var targets []netip.AddrPort
-	if err == nil {
-		targets, err = setup.AnyFamily.DialAddrs(ctx, nil, address, netip.Addr{})
-	}
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	path, err := setup.DialEach(ctx, targets, setup.HeadStart, func(ctx context.Context, target netip.AddrPort) (*setup.Path, error) {
-		path, err := s.dial(ctx, target)
-		if err != nil {
-			return nil, &net.OpError{Op: "dial", Net: network, Addr: net.TCPAddrFromAddrPort(target), Err: err}
-		}
-		return path, nil
-	}, func(late *setup.Path) { _ = s.start(late).Close() })
+	c, err := (&conn.Dialer{Config: s.conn}).DialContext(ctx, network, address)
 	if err != nil {
 		return nil, err
 	}
-	return s.start(path), nil
+	own := c.(*conn.Conn)
+	agreed, err := s.greet(ctx, own)
+	if err != nil {
+		_ = own.SetLinger(0) // which fails only after Close
+		_ = own.Close()
+		return nil, &net.OpError{Op: "dial", Net: network, Addr: c.RemoteAddr(), Err: err}
+	}
+	return start(own, agreed), nil
 }
 
-func (s *settings) dial(ctx context.Context, target netip.AddrPort) (*setup.Path, error) {
-	if err := cmp.Or(ctx.Err(), s.checkAddr(target)); err != nil {
-		return nil, err
+func (s *settings) greet(ctx context.Context, c *conn.Conn) (cfg message.Config, err error) {
+	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
+	cfg = s.newConfig()
+	_ = c.SetDeadline(time.Now().Add(handshakeLimit)) // the next call finds c closed
+	if _, err = c.Write(cfg.Own.Append(nil)); err == nil {
+		cfg.Peer, err = message.ReadHello(c)
 	}
-	path, err := setup.Dial(ctx, netip.AddrPort{}, target, s.setup)
-	if reason, rejected := errors.AsType[setup.Rejection](err); rejected {
-		return nil, &RejectedError{string(reason)}
+	if err == nil && cfg.Peer.Rejects {
+		err = &RejectedError{string(cfg.Peer.Data)}
 	}
-	return path, err
+	// A window gets its keys when it is opened, so the path must be there before the first.
+	if err == nil {
+		c.Transport()
+	}
+	if !stop() {
+		return cfg, ctx.Err()
+	}
+	return cfg, socket.Cause(err)
 }
 
-func (s *settings) checkAddr(addr netip.AddrPort) error {
-	if s.network == "rdma" && addr.Addr().IsLoopback() {
-		_, unsupported := s.setup.Open()
-		return cmp.Or(unsupported, setup.ErrLoopback)
-	}
-	return nil
-}
-
-func (s *settings) start(path *setup.Path) *rcqp.QP {
-	cfg, peer := s.engine, path.Link.Endpoint().RemoteAddr()
-	cfg.Lost = func(err error) {
-		s.log.Warn("sluice: connection lost", "remote", peer, "transport", s.network, "error", err)
-	}
-	c, q := engine.New(path, cfg), new(rcqp.QP)
-	engine.Attach(q, c)
+func start(c *conn.Conn, cfg message.Config) *rcqp.QP {
+	_ = c.SetDeadline(time.Time{}) // the next call finds c closed
+	m, q := message.New(c, stream.Of(c), cfg), new(rcqp.QP)
+	message.Attach(q, m)
 	// A QP that the program has lost track of is closed, as package net does a socket.
-	runtime.AddCleanup(q, func(c *engine.Conn) { go c.Close() }, c)
+	runtime.AddCleanup(q, func(m *message.Conn) { go m.Close() }, m)
 	return q
 }

@@ -3,14 +3,15 @@ package cm
 import (
 	"cmp"
 	"context"
-	"log/slog"
+	"errors"
 	"net"
-	"net/netip"
+	"slices"
+	"time"
 
 	"go.uber.org/atomic"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
-	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/message"
 	"github.com/sluice-rdma/sluice/rcqp"
 )
 
@@ -18,54 +19,115 @@ import (
 // its device or address, it binds again as soon as it can. It is safe for concurrent use.
 type Listener struct {
 	*settings
-	bound *setup.Keeper
-	// places has an item for each connection in its handshake or in ready.
-	places chan struct{}
-	ready  chan *rcqp.QP
+	network string
+	inner   net.Listener
+	// greeting has an item for each handshake, and places one for each connection that is admitted
+	// and not yet accepted.
+	greeting, places chan struct{}
+	ready            chan *rcqp.QP
 	// ended is done after Close.
 	ended  context.Context
 	end    context.CancelFunc
 	closed atomic.Bool
 }
 
+// maxHandshakes is how many a listener has under way. Other dials wait in the kernel's backlog.
+const maxHandshakes = 1024
+
 // Listen listens on address. A nil cfg means the defaults. ctx bounds only the call.
 func Listen(ctx context.Context, network, address string, cfg *Config) (*Listener, error) {
-	l, err := listen(ctx, network, address, cfg)
-	if err != nil {
+	s, err := cfg.settings(network)
+	if err := cmp.Or(err, ctx.Err()); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
+	inner, err := (&conn.ListenConfig{Config: s.conn}).Listen(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	l := &Listener{
+		settings: s, network: network, inner: inner,
+		greeting: make(chan struct{}, maxHandshakes), places: make(chan struct{}, s.backlog), ready: make(chan *rcqp.QP, s.backlog),
+	}
+	l.ended, l.end = context.WithCancel(context.Background())
+	go l.run()
 	return l, nil
 }
 
-func listen(ctx context.Context, network, address string, cfg *Config) (*Listener, error) {
-	s, err := cfg.settings(network)
-	if err != nil {
-		return nil, err
+func (l *Listener) run() {
+	for {
+		l.greeting <- struct{}{}
+		c, err := l.inner.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // the process is out of descriptors
+			l.log.Warn("sluice: request refused", "error", err)
+			time.Sleep(100 * time.Millisecond)
+			<-l.greeting
+			continue
+		}
+		go func() {
+			defer func() { <-l.greeting }()
+			if err := l.answer(c.(*conn.Conn)); err != nil {
+				_ = c.Close()
+				if !errors.Is(err, message.ErrNoHello) && !l.closed.Load() { // a probe that only connects is no fault
+					l.log.Warn("sluice: request refused", "remote", c.RemoteAddr(), "error", err)
+				}
+			}
+		}()
 	}
-	addr, err := setup.AnyFamily.ListenAddr(ctx, address)
-	if err != nil {
-		return nil, err
-	}
-	if err := cmp.Or(ctx.Err(), s.checkAddr(addr)); err != nil {
-		return nil, err
-	}
-	l := &Listener{settings: s, places: make(chan struct{}, s.backlog), ready: make(chan *rcqp.QP, s.backlog)}
-	l.ended, l.end = context.WithCancel(context.Background())
-	s.setup.Changed = s.logChange
-	l.bound, err = setup.Listen(ctx, addr, setup.AnyFamily, s.setup, (*acceptor)(l))
-	return l, err
 }
 
-func (s *settings) logChange(addr netip.AddrPort, err error) {
-	if err != nil {
-		s.log.Warn("sluice: not listening on a transport", "local", addr, "transport", s.network, "error", err)
-		return
+var errBacklog = errors.New("the backlog is full; call Accept sooner")
+
+func (l *Listener) answer(c *conn.Conn) (err error) {
+	stop := context.AfterFunc(l.ended, func() { _ = c.Close() })
+	defer stop()
+	_ = c.SetDeadline(time.Now().Add(handshakeLimit)) // the next call finds c closed
+	cfg := l.newConfig()
+	if cfg.Peer, err = message.ReadHello(c); err != nil {
+		return err
 	}
-	s.log.Info("sluice: now listening on a transport", "local", addr, "transport", s.network)
+	if cfg.Own.Data, err = l.screen(c.RemoteAddr(), cfg.Peer); err != nil {
+		_, _ = c.Write(message.Rejection(err.Error()).Append(nil)) // the dialer may be gone
+		return err
+	}
+	stop()
+	// The place comes before the answer, so that connections are accepted in the order of their dials.
+	q := start(c, cfg)
+	message.Of(q).Open(cfg.Own.Append(nil), func() {
+		if l.ready <- q; l.closed.Load() { // and Close may have looked already
+			go l.resetReady()
+		}
+	})
+	return nil
+}
+
+// screen returns the data to answer with, and takes a place.
+func (l *Listener) screen(from net.Addr, peer message.Hello) ([]byte, error) {
+	if peer.Rejects {
+		return nil, errors.New("the handshake is invalid")
+	}
+	select {
+	case l.places <- struct{}{}:
+	default:
+		return nil, errBacklog
+	}
+	if l.admit == nil {
+		return l.message.Own.Data, nil
+	}
+	reply, err := l.admit(from, slices.Clone(peer.Data))
+	if err = cmp.Or(err, checkData("reply of Admit", reply)); err != nil {
+		<-l.places
+	}
+	if reply == nil {
+		reply = l.message.Own.Data
+	}
+	return slices.Clone(reply), err
 }
 
 // Addr returns a [*net.TCPAddr].
-func (l *Listener) Addr() net.Addr { return net.TCPAddrFromAddrPort(l.bound.Addr()) }
+func (l *Listener) Addr() net.Addr { return l.inner.Addr() }
 
 func (l *Listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: l.network, Addr: l.Addr(), Err: err}
@@ -96,45 +158,19 @@ func (l *Listener) Close() error {
 	if l.closed.Swap(true) {
 		return l.opError("close", net.ErrClosed)
 	}
-	l.end()
-	l.bound.Close()
 	l.resetReady()
-	return nil
+	l.end()
+	return l.inner.Close()
 }
 
 func (l *Listener) resetReady() {
 	for {
 		select {
 		case q := <-l.ready:
-			_ = engine.Of(q).SetLinger(0) // which fails only after Close
+			message.Of(q).Stream().Abort()
 			_ = q.Close()
 		default:
 			return
 		}
-	}
-}
-
-// An acceptor is the Listener as package setup sees it.
-type acceptor Listener
-
-func (a *acceptor) Admit(setup.Request) (setup.Admission, error) {
-	select {
-	case a.places <- struct{}{}:
-		return setup.Admission{Established: a.established, Failed: func() { <-a.places }}, nil
-	default:
-		return setup.Admission{}, setup.ErrBacklog
-	}
-}
-
-func (a *acceptor) established(path *setup.Path) {
-	a.ready <- a.start(path)
-	if a.closed.Load() { // and Close may have looked already
-		(*Listener)(a).resetReady()
-	}
-}
-
-func (a *acceptor) Refused(peer netip.AddrPort, err error) {
-	if a.log.Enabled(a.ended, slog.LevelWarn) { // the caller must not wait for a log
-		go a.log.Warn("sluice: request refused", "remote", peer, "transport", a.network, "error", err)
 	}
 }

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/message"
+	"github.com/sluice-rdma/sluice/internal/rc"
 )
 
 // minInPlace is the size up to which a device takes a message inline, which is faster
@@ -19,7 +19,7 @@ type Buffer struct {
 	q *QP
 	// loan holds the bytes, unless frame does. It also tells a stale Buffer.
 	loan  message.Buffer
-	frame engine.Frame
+	frame rc.Frame
 	size  int
 }
 
@@ -33,21 +33,21 @@ func (q *QP) NewBuffer(size int) (Buffer, error) {
 	if err := q.checkSize(size); err != nil {
 		return Buffer{}, q.wrap("new buffer", err)
 	}
-	if size > minInPlace && size <= engine.FrameSize {
-		if frame, ok := engine.Of(q).NewFrame(); ok {
+	if size > minInPlace && size <= rc.FrameSize {
+		if frame, ok := message.Of(q).Stream().NewFrame(); ok {
 			return Buffer{q, message.NewBuffer(0), frame, size}, nil
 		}
 	}
 	return Buffer{q: q, loan: message.NewBuffer(size)}, nil
 }
 
-func (b Buffer) registered() bool { return b.frame != engine.Frame{} }
+func (b Buffer) registered() bool { return b.frame != rc.Frame{} }
 
 // Bytes returns the memory to fill, or nil once it has been sent or released.
 func (b Buffer) Bytes() []byte {
 	bytes := b.loan.Bytes()
 	if bytes != nil && b.registered() {
-		return b.frame.MessageBytes(b.size)
+		return b.frame.Bytes()[message.PrefixSize:][:b.size:b.size]
 	}
 	return bytes
 }
@@ -75,7 +75,7 @@ func (q *QP) SendBuffer(ctx context.Context, b Buffer, n int) (err error) {
 	case n < 0 || n > len(bytes):
 		return fmt.Errorf("rcqp: cannot send %d bytes of a buffer that has %d", n, len(bytes))
 	case b.registered():
-		err = q.wrap("send", engine.Of(q).SendFrame(ctx, b.frame, n))
+		err = q.wrap("send", message.Of(q).SendFrame(ctx, b.frame, n))
 	default:
 		err = q.Send(ctx, bytes[:n])
 	}

@@ -1,6 +1,7 @@
-// Package rcqp exchanges reliable, ordered messages on a reliable-connected queue pair,
-// and reads the peer's memory with no call on its side. It is for programs with a
-// protocol of their own. Package cm makes the connections, on RDMA or shared memory.
+// Package rcqp exchanges reliable, ordered messages, and reads and writes the peer's memory with
+// no call on its side. It is for programs with a protocol of their own. Package cm makes the
+// connections. They use a reliable-connected queue pair where there is one, and work the same on
+// shared memory and TCP.
 //
 // io.EOF and the error of a context are returned bare. A lost peer matches
 // syscall.ECONNRESET, sending to one that has closed matches syscall.EPIPE, and using
@@ -16,7 +17,6 @@ import (
 	"runtime"
 	"slices"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/message"
 )
 
@@ -27,10 +27,12 @@ var (
 	ErrReleased = errors.New("rcqp: the memory was released or sent already")
 )
 
-type handle = engine.Handle //nolint:unused // package engine reaches it through an interface
+type handle = message.Handle //nolint:unused // package message reaches it through an interface
 
 // A QP is one end of a connection. It is safe for concurrent use.
-type QP struct{ handle } //nolint:unused // package engine reaches it through an interface
+type QP struct {
+	handle //nolint:unused // package message reaches it through an interface
+}
 
 // wrap also keeps q from being collected, which would close it, during a call.
 func (q *QP) wrap(op string, err error) error {
@@ -42,26 +44,17 @@ func (q *QP) wrap(op string, err error) error {
 }
 
 // LocalAddr returns a [*net.TCPAddr].
-func (q *QP) LocalAddr() net.Addr {
-	local, _ := engine.Of(q).Addrs()
-	return local
-}
+func (q *QP) LocalAddr() net.Addr { return message.Of(q).Owner().LocalAddr() }
 
 // RemoteAddr returns a [*net.TCPAddr].
-func (q *QP) RemoteAddr() net.Addr {
-	_, remote := engine.Of(q).Addrs()
-	return remote
-}
+func (q *QP) RemoteAddr() net.Addr { return message.Of(q).Owner().RemoteAddr() }
 
 // PeerData returns the bytes that the peer's program put in the handshake.
-func (q *QP) PeerData() []byte {
-	_, peer := engine.Of(q).Handshakes()
-	return slices.Clone(peer.Data)
-}
+func (q *QP) PeerData() []byte { return slices.Clone(message.Of(q).Peer.Data) }
 
 // MaxMessageSize returns the size of the largest message, in either direction. It is
 // the lesser of the two ends' settings.
-func (q *QP) MaxMessageSize() int { return engine.Of(q).MaxMessageSize() }
+func (q *QP) MaxMessageSize() int { return message.Of(q).MaxMessageSize() }
 
 func (q *QP) checkSize(size int) error {
 	if limit := q.MaxMessageSize(); size > limit {
@@ -91,7 +84,7 @@ func (q *QP) SendBatch(ctx context.Context, messages [][]byte) (int, error) {
 	if err := q.checkSize(largest); err != nil {
 		return 0, q.wrap("send", err)
 	}
-	n, err := engine.Of(q).Send(ctx, messages)
+	n, err := message.Of(q).Send(ctx, messages)
 	return n, q.wrap("send", err)
 }
 
@@ -127,11 +120,11 @@ func (q *QP) RecvBatch(ctx context.Context, into []Message) (int, error) {
 	if len(into) == 0 {
 		return 0, errors.New("rcqp: RecvBatch has no room for a message; give it a slice with a length")
 	}
-	n, err := engine.Of(q).Receive(ctx, len(into), func(i int, buf message.Buffer) { into[i] = Message{buf} })
+	n, err := message.Of(q).Receive(ctx, len(into), func(i int, buf message.Buffer) { into[i] = Message{buf} })
 	return n, q.wrap("receive", err)
 }
 
-// Close ends the connection, its windows and every blocked call. It waits until the peer's
-// library has the messages that were sent, whether or not its program has received them,
-// and fails if that takes longer than the CloseTimeout.
-func (q *QP) Close() error { return q.wrap("close", engine.Of(q).Close()) }
+// Close ends the connection, its windows and every blocked call. The peer receives the messages
+// that were sent, and then io.EOF. Close waits only for the rest of a message whose Send was cut
+// short, and fails if that takes longer than the CloseTimeout.
+func (q *QP) Close() error { return q.wrap("close", message.Of(q).Close()) }

@@ -1,113 +1,218 @@
-// Package message holds the rules of a message connection: how messages lie in the
-// byte stream, and how a window is closed without costing its reader the connection.
-// It has no lock or timer and does no I/O. docs/protocol.md has the layouts.
+// Package message is a connection of package rcqp: messages, windows and transfers, as frames in
+// a stream. So all of them work on any path, and go on across a change of it. Only where a device
+// can confine a key does a transfer leave the stream, as READs and WRITEs.
+//
+// docs/protocol.md has the layouts.
 package message
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"io"
+	"net"
+	"sync"
+	"syscall"
+	"time"
 
-	"github.com/sluice-rdma/sluice/internal/link"
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/fifo"
+	"github.com/sluice-rdma/sluice/internal/stream"
+)
+
+// A frame starts with a word that has its kind above its size.
+type kind uint32
+
+const (
+	kindMessage kind = iota
+	kindControl
+	// These start with the tag of a request, and then have the next of its bytes.
+	kindReadData
+	kindWriteData
 )
 
 const (
-	// PrefixSize is the size of the length that comes before each message.
+	// PrefixSize is the size of that word.
 	PrefixSize = 4
+	kindShift  = 29
+	tagSize    = 4
+
 	// MaxSize is the largest limit on a message's size.
 	MaxSize = 1 << maxShift
-
 	// maxSmall is the size up to which copying a message costs less than handling it alone.
 	maxSmall = 512
+	// maxChunk is the most of a transfer's bytes in one frame. Messages go between two.
+	maxChunk = 1 << 20
 )
 
-// PutPrefix writes the prefix of a message of size bytes at the start of b.
-func PutPrefix(b []byte, size int) { binary.LittleEndian.PutUint32(b, uint32(size)) }
+var le = binary.LittleEndian
 
-// Pack lays the first messages in b as they lie in the stream, while they are small and fit.
-// It returns those bytes, and how many messages they hold.
-func Pack(b []byte, messages [][]byte) (packed []byte, count int) {
-	end := 0
-	for _, m := range messages {
-		if len(m) > maxSmall || PrefixSize+len(m) > len(b)-end {
-			break
-		}
-		PutPrefix(b[end:], len(m))
-		end += PrefixSize + copy(b[end+PrefixSize:], m)
-		count++
-	}
-	return b[:end], count
+func prefix(k kind, size int) uint32 { return uint32(k)<<kindShift | uint32(size) }
+
+// Config is what the two ends have agreed on, and this end's own settings.
+type Config struct {
+	Own, Peer    Hello
+	TrustPeers   bool
+	CloseTimeout time.Duration
 }
 
-// An Assembler cuts a stream into messages.
-type Assembler struct {
-	// MaxSize is the limit that the handshake agreed.
-	MaxSize int
+// A Conn is one end. It is safe for concurrent use.
+type Conn struct {
+	// granted is the count of message bytes up to which the peer has room. It comes first for alignment.
+	granted atomic.Uint64
 
-	prefix     [PrefixSize]byte
-	havePrefix int
-	// rest is the part of buf that is still to come.
-	buf  Buffer
-	rest []byte
+	// These never change. Closing owner closes stream.
+	Config
+	owner   net.Conn
+	stream  *stream.Conn
+	maxSize int
+
+	// sending orders the senders of messages, and guards sent. writing is for one frame.
+	sending, writing turn
+	sent             uint64
+	out              output
+	// ended says that err is set, or that Close has been called.
+	ended atomic.Bool
+	// in belongs to the goroutine that has the reader's role.
+	in input
+
+	// mu guards the fields below. changed, if not nil, is closed when any of them has changed.
+	mu      sync.Mutex
+	changed chan struct{}
+	reading bool
+	closed  bool
+	// err is why the input has ended.
+	err error
+
+	// inbox has the messages that have arrived. received counts the bytes of all, consumed those that
+	// the program has taken, and promised those that the peer may send. needed says that it waits.
+	inbox                        fifo.Queue[Buffer]
+	received, consumed, promised uint64
+	needed                       bool
+	// askedAt is what granted was when this end last asked for more.
+	askedAt uint64
+	// controls are frames to send, and flushing says that a goroutine does that.
+	controls []byte
+	flushing bool
+
+	owning
+	requesting
 }
 
-// Feed takes bytes up to the end of one message, and returns how many. If that
-// completes the message, it returns it too. An error comes again at every later call.
-func (a *Assembler) Feed(b []byte) (n int, complete Buffer, err error) {
-	if a.buf == (Buffer{}) {
-		n = copy(a.prefix[a.havePrefix:], b)
-		a.havePrefix += n
-		if a.havePrefix < PrefixSize {
-			return n, Buffer{}, nil
-		}
-		size := binary.LittleEndian.Uint32(a.prefix[:])
-		if size > uint32(a.MaxSize) {
-			a.havePrefix -= n
-			return 0, Buffer{}, link.Violation(fmt.Sprintf("it sent a message of %d bytes, and the limit is %d", size, a.MaxSize))
-		}
-		a.buf = NewBuffer(int(size))
-		a.rest = a.buf.block.bytes[:size]
-	}
-	copied := copy(a.rest, b[n:])
-	a.rest = a.rest[copied:]
-	if len(a.rest) == 0 {
-		complete = a.buf
-		a.buf, a.rest, a.havePrefix = Buffer{}, nil, 0
-	}
-	return n + copied, complete, nil
+// New takes a connection of package conn whose hellos have been exchanged.
+func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
+	c := &Conn{Config: cfg, owner: owner, stream: s, maxSize: min(cfg.Own.MaxSize, cfg.Peer.MaxSize), promised: uint64(cfg.Own.Window)}
+	c.granted.Store(uint64(cfg.Peer.Window))
+	c.sending.init()
+	c.writing.init()
+	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(longAgo) }   // which fails only after Close
+	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(longAgo) } // the same
+	s.Forgive()
+	return c
 }
 
-// FeedSmall is a faster Feed for small messages that lie whole at the start of b, up to limit
-// of them. It passes each to deliver, and returns how many bytes it took. It takes none unless
-// there are two, and leaves errors to Feed. The messages share their memory.
-func (a *Assembler) FeedSmall(b []byte, limit int, deliver func(Buffer)) (n int) {
-	if limit < 2 || a.Partial() {
-		return 0
-	}
-	b = b[:min(len(b), maxSharedBlock)]
-	// Each size is read once, because the peer may still be able to write to b.
-	var ends [maxLoans]uint32
-	count := 0
-	for count < min(limit, maxLoans) && len(b)-n >= PrefixSize {
-		size := binary.LittleEndian.Uint32(b[n:])
-		if size > uint32(min(maxSmall, a.MaxSize, len(b)-n-PrefixSize)) {
-			break
-		}
-		n += PrefixSize + int(size)
-		ends[count] = uint32(n)
-		count++
-	}
-	if count < 2 {
-		return 0
-	}
-	shared, generation := lend(n, count)
-	copy(shared.bytes, b[:n])
-	start := uint32(0)
-	for i, end := range ends[:count] {
-		deliver(Buffer{shared, generation | 1<<i, start + PrefixSize, end})
-		start = end
-	}
-	return n
+// Open sends a listener's hello, ahead of all else. It first calls share, which may give c to others.
+func (c *Conn) Open(hello []byte, share func()) {
+	c.writing.try()
+	share()
+	c.finish(hello)
 }
 
-// Partial reports whether a message has begun and not ended.
-func (a *Assembler) Partial() bool { return a.havePrefix > 0 }
+// MaxMessageSize returns the lesser of the two ends' limits.
+func (c *Conn) MaxMessageSize() int { return c.maxSize }
+
+// Owner returns the connection that carries c.
+func (c *Conn) Owner() net.Conn { return c.owner }
+
+// Stream returns its stream.
+func (c *Conn) Stream() *stream.Conn { return c.stream }
+
+// wake needs mu.
+func (c *Conn) wake() {
+	if c.changed != nil {
+		close(c.changed)
+		c.changed = nil
+	}
+}
+
+// sleep drops mu until something has changed, or ctx has ended.
+func (c *Conn) sleep(ctx context.Context) {
+	if c.changed == nil {
+		c.changed = make(chan struct{})
+	}
+	changed := c.changed
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	select {
+	case <-changed:
+	case <-ctx.Done():
+	}
+}
+
+var errPeerClosed = fmt.Errorf("%w: the peer has closed the connection", syscall.EPIPE)
+
+// outputError says why nothing more can be sent, or returns nil. It needs mu.
+func (c *Conn) outputError() error {
+	switch {
+	case c.closed:
+		return net.ErrClosed
+	case c.err == io.EOF:
+		return errPeerClosed
+	}
+	return c.err
+}
+
+// Close returns once the messages that were sent have left the process, and nothing touches the
+// program's memory any more.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	again := c.closed
+	c.closed = true
+	c.ended.Store(true)
+	c.wake()
+	c.mu.Unlock()
+	if again {
+		return net.ErrClosed
+	}
+	// A frame that has begun goes whole.
+	ctx, cancel := context.WithTimeout(context.Background(), c.CloseTimeout)
+	defer cancel()
+	c.out.hook.interrupt()
+	err := c.writing.take(ctx)
+	if err != nil {
+		c.stream.Abort()
+		err = fmt.Errorf("the peer did not take the last message within %v, so that is lost; it may be frozen or cut off", c.CloseTimeout)
+	} else {
+		c.out.hook.remove()
+		defer c.writing.give()
+	}
+	if closeErr := c.owner.Close(); err == nil && !errors.Is(closeErr, net.ErrClosed) {
+		err = closeErr
+	}
+
+	c.mu.Lock()
+	for c.reading {
+		c.sleep(context.Background())
+	}
+	c.in.hook.remove()
+	c.inbox = fifo.Queue[Buffer]{}
+	c.mu.Unlock()
+	c.closeWindows()
+	return err
+}
+
+// A Handle lets a public type carry a Conn for other packages of this module without
+// a public method: the type embeds it under an unexported alias.
+type Handle struct{ c *Conn }
+
+func (h *Handle) handle() *Handle { return h }
+
+type carrier interface{ handle() *Handle }
+
+// Attach makes a value that embeds a Handle carry c.
+func Attach(to carrier, c *Conn) { to.handle().c = c }
+
+// Of returns the Conn of a value that embeds a Handle.
+func Of(from carrier) *Conn { return from.handle().c }

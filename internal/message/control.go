@@ -1,0 +1,139 @@
+package message
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/wire"
+)
+
+// The first byte of a control frame.
+const (
+	// ctlNeed asks for room for messages, and ctlGrant has the count up to which there is.
+	ctlNeed = iota + 1
+	ctlGrant
+	// ctlKeys has a window's id, the epoch of a path, and its address and key on that for each segment.
+	ctlKeys
+	// ctlRevoke has the id of a window whose keys are about to end, and ctlRevoked says that they may.
+	ctlRevoke
+	ctlRevoked
+	// ctlRead and ctlWrite have a tag, an epoch and ranges. ctlDone has the tag and a status.
+	ctlRead
+	ctlWrite
+	ctlDone
+	// ctlAbandon has the tag of a write whose other bytes will not come.
+	ctlAbandon
+)
+
+const (
+	// maxRanges is how many one request has at most, and maxRequests how many may be unanswered.
+	maxRanges   = 1024
+	maxRequests = 64
+	rangeSize   = 20
+	maxControl  = 1 + 8 + maxRanges*rangeSize
+	// maxQueued is more control frames than an honest peer can leave unread.
+	maxQueued = 16 << 20
+)
+
+// control starts a frame for post.
+func control(what byte) []byte { return append(make([]byte, PrefixSize, 32), what) }
+
+// The status of a transfer that the owner's library has served.
+const (
+	statusOK = iota
+	statusClosed
+	statusRange
+	statusFault
+)
+
+var (
+	// ErrWindowClosed is the error of a transfer whose window its owner has closed.
+	ErrWindowClosed = errors.New("the window is closed")
+	errRange        = errors.New("the owner's window does not have that range, or is read-only")
+	errOwnerFault   = fmt.Errorf("at the window's owner: %w", fault.Err)
+
+	statusErrors = [...]error{statusClosed: ErrWindowClosed, statusRange: errRange, statusFault: errOwnerFault}
+)
+
+func statusOf(err error) byte {
+	switch {
+	case err == nil:
+		return statusOK
+	case errors.Is(err, errRange):
+		return statusRange
+	case errors.Is(err, syscall.EFAULT):
+		return statusFault
+	}
+	return statusClosed
+}
+
+var controlSizes = [...]int{ctlNeed: 0, ctlGrant: 8, ctlKeys: 12, ctlRevoke: 8, ctlRevoked: 8, ctlRead: 8, ctlWrite: 8, ctlDone: 5, ctlAbandon: 4}
+
+// controlArrived needs mu. b is valid only during the call.
+func (c *Conn) controlArrived(b []byte) error {
+	what, b := b[0], b[1:]
+	switch {
+	case what == 0 || int(what) >= len(controlSizes) || len(b) < controlSizes[what]:
+		return wire.Violation(fmt.Sprintf("it sent a control frame of kind %d with %d bytes", what, len(b)))
+	case len(c.controls) > maxQueued:
+		return wire.Violation("it asks for answers and does not read them")
+	}
+	switch what {
+	case ctlNeed:
+		c.needed = true
+		c.grant()
+	case ctlGrant:
+		c.granted.Store(max(c.granted.Load(), le.Uint64(b)))
+	case ctlKeys:
+		return c.keysArrived(le.Uint64(b), le.Uint32(b[8:]), b[12:])
+	case ctlRevoke:
+		c.revokeArrived(le.Uint64(b))
+	case ctlRevoked:
+		delete(c.revoking, le.Uint64(b))
+	case ctlRead, ctlWrite:
+		return c.requestArrived(what == ctlWrite, le.Uint32(b), le.Uint32(b[4:]), b[8:])
+	case ctlDone:
+		return c.doneArrived(le.Uint32(b), b[4])
+	case ctlAbandon:
+		if s := c.writes[le.Uint32(b)]; s != nil {
+			c.endWrite(s)
+		}
+	}
+	return nil
+}
+
+func (c *Conn) targetOf(k kind, tag uint32) *target {
+	if r := c.requests[tag]; k == kindReadData && r != nil && !r.writes {
+		return &r.target
+	}
+	if s := c.writes[tag]; k == kindWriteData && s != nil {
+		return &s.target
+	}
+	return nil
+}
+
+// sendBytes sends the bytes of a transfer in frames, and uses up bufs.
+func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte) error {
+	for bufs = skip(bufs, 0); len(bufs) > 0; {
+		err := ctx.Err()
+		if err == nil {
+			err = c.beginFrame(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		out := &c.out
+		out.bufs = take(append(out.bufs, out.head[:]), bufs, maxChunk)
+		size := sizeOf(out.bufs[1:])
+		le.PutUint32(out.head[:], prefix(k, size))
+		le.PutUint32(out.head[PrefixSize:], tag)
+		if err := c.write(ctx); err != nil {
+			return err
+		}
+		bufs = skip(bufs, size)
+	}
+	return nil
+}

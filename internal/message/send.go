@@ -1,0 +1,299 @@
+package message
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/rc"
+)
+
+// output belongs to the holder of the writing turn.
+type output struct {
+	hook hook
+	head [PrefixSize + tagSize]byte
+	// bufs is the frame that is being written.
+	bufs [][]byte
+}
+
+// packSize is how much of a batch is packed at a time, so that the peer can start on it.
+const packSize = 16 << 10
+
+var packs = sync.Pool{New: func() any { return new([packSize]byte) }}
+
+// Send sends messages that are within MaxMessageSize, each whole or not at all, and
+// returns how many.
+func (c *Conn) Send(ctx context.Context, messages [][]byte) (sent int, err error) {
+	if err := c.beginSending(ctx); err != nil {
+		return 0, err
+	}
+	defer c.sending.give()
+	for sent < len(messages) && err == nil {
+		n := 1
+		if m := messages[sent]; sent == len(messages)-1 || len(m) > maxSmall {
+			err = c.sendOne(ctx, m)
+		} else {
+			n, err = c.sendSmall(ctx, messages[sent:])
+		}
+		if err == nil {
+			sent += n
+		}
+	}
+	return sent, err
+}
+
+func (c *Conn) beginSending(ctx context.Context) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return c.sending.take(ctx)
+}
+
+func (c *Conn) sendOne(ctx context.Context, m []byte) error {
+	if len(m) > maxSmall { // once a message has begun, it cannot fail by itself
+		if err := fault.Check(m); err != nil {
+			return err
+		}
+	}
+	if err := c.reserve(ctx, PrefixSize+len(m)); err != nil {
+		return err
+	}
+	le.PutUint32(c.out.head[:], prefix(kindMessage, len(m)))
+	c.out.bufs = append(c.out.bufs, c.out.head[:PrefixSize], m)
+	return c.sendFrames(ctx, PrefixSize+len(m))
+}
+
+// sendSmall sends the first messages in one write, while they are small and the peer has room.
+func (c *Conn) sendSmall(ctx context.Context, messages [][]byte) (count int, err error) {
+	if err := c.reserve(ctx, PrefixSize+len(messages[0])); err != nil {
+		return 0, err
+	}
+	buf := packs.Get().(*[packSize]byte)
+	defer packs.Put(buf)
+	packed, count, err := pack(buf[:min(c.granted.Load()-c.sent, packSize)], messages)
+	if err != nil {
+		c.writing.give()
+		return 0, err
+	}
+	c.out.bufs = append(c.out.bufs, packed)
+	return count, c.sendFrames(ctx, len(packed))
+}
+
+func pack(b []byte, messages [][]byte) (packed []byte, count int, err error) {
+	defer fault.Catch(&err, fault.Arm())
+	end := 0
+	for _, m := range messages {
+		if len(m) > maxSmall || PrefixSize+len(m) > len(b)-end {
+			break
+		}
+		le.PutUint32(b[end:], prefix(kindMessage, len(m)))
+		end += PrefixSize + copy(b[end+PrefixSize:], m)
+		count++
+	}
+	return b[:end], count, nil
+}
+
+func (c *Conn) sendFrames(ctx context.Context, size int) error {
+	err := c.write(ctx)
+	if err == nil {
+		c.sent += uint64(size)
+	}
+	return err
+}
+
+// SendFrame is like Send for the message of n bytes in f, after room for its prefix. It takes f,
+// unless it fails.
+func (c *Conn) SendFrame(ctx context.Context, f rc.Frame, n int) error {
+	if err := c.beginSending(ctx); err != nil {
+		return err
+	}
+	defer c.sending.give()
+	size := PrefixSize + n
+	if err := c.reserve(ctx, size); err != nil {
+		return err
+	}
+	le.PutUint32(f.Bytes(), prefix(kindMessage, n))
+	if c.stream.TryWriteFrame(f, size) {
+		c.sent += uint64(size)
+		c.writing.give()
+		return nil
+	}
+	c.out.bufs = append(c.out.bufs, f.Bytes()[:size])
+	err := c.sendFrames(ctx, size)
+	if err == nil {
+		f.Release()
+	}
+	return err
+}
+
+// reserve waits until the peer has room for size bytes of messages, and then takes the writing turn.
+//
+// The peer grants room only when it is asked, by a sender that waits. A grant that it sent by itself
+// could meet a socket that has closed, and cost the messages that are still in that.
+func (c *Conn) reserve(ctx context.Context, size int) error {
+	if end := c.sent + uint64(size); end > c.granted.Load() {
+		c.mu.Lock()
+		err := c.outputError()
+		for granted := c.granted.Load(); err == nil && end > granted; granted = c.granted.Load() {
+			if c.askedAt != granted {
+				c.askedAt = granted
+				c.post(control(ctlNeed))
+			}
+			if err = c.await(ctx, func() bool { return c.granted.Load() != granted }); err != nil && ctx.Err() == nil {
+				err = c.outputError()
+			}
+		}
+		c.mu.Unlock()
+		if err != nil {
+			return err
+		}
+	}
+	return c.beginFrame(ctx)
+}
+
+// beginFrame takes the writing turn, which write gives back.
+func (c *Conn) beginFrame(ctx context.Context) error {
+	if err := c.writing.take(ctx); err != nil {
+		return err
+	}
+	if !c.ended.Load() {
+		return nil
+	}
+	c.writing.give()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.outputError()
+}
+
+// write sends out.bufs, which are whole frames, all or not at all. It gives up when ctx ends or the
+// connection is closed. Frames that have begun by then are finished from a copy, and count as sent.
+func (c *Conn) write(ctx context.Context) (err error) {
+	out := &c.out
+	out.hook.set(ctx)
+	bufs, begun := out.bufs, false
+	for {
+		var n int
+		if n, err = c.stream.WriteBuffers(bufs...); err == nil {
+			break
+		}
+		bufs, begun = skip(bufs, n), begun || n > 0
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			_ = c.stream.SetWriteDeadline(time.Time{}) // the next write finds the stream closed
+			if err = c.whyStop(ctx); err == nil {
+				continue
+			}
+		} else if !errors.Is(err, syscall.EFAULT) {
+			break
+		}
+		if begun {
+			return c.finishLater(bufs, err)
+		}
+		break
+	}
+	c.endFrame()
+	return err
+}
+
+func (c *Conn) endFrame() {
+	clear(c.out.bufs)
+	c.out.bufs = c.out.bufs[:0]
+	c.writing.give()
+}
+
+func (c *Conn) whyStop(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return net.ErrClosed
+	}
+	return ctx.Err()
+}
+
+// finishLater passes the turn to a goroutine with a copy of the rest. It fails if the memory does:
+// a transfer's frame is then filled up, and a message's costs the connection.
+func (c *Conn) finishLater(bufs [][]byte, cause error) (err error) {
+	rest := make([]byte, sizeOf(bufs))
+	if err = fault.Gather(rest, bufs); errors.Is(cause, syscall.EFAULT) {
+		err = cause
+	}
+	if err != nil && kind(le.Uint32(c.out.head[:])>>kindShift) == kindMessage {
+		c.stream.Abort()
+	} else if err != nil {
+		clear(rest)
+	}
+	go c.finish(rest)
+	return err
+}
+
+// finish has the writing turn. Only the end of the stream stops it.
+func (c *Conn) finish(rest []byte) {
+	defer c.endFrame()
+	for len(rest) > 0 {
+		n, err := c.stream.Write(rest)
+		if rest = rest[n:]; err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
+		} else if err != nil {
+			_ = c.stream.SetWriteDeadline(time.Time{}) // the next write finds the stream closed
+		}
+	}
+}
+
+func sizeOf(bufs [][]byte) (n int) {
+	for _, b := range bufs {
+		n += len(b)
+	}
+	return n
+}
+
+// skip drops the first n bytes of bufs, and any empty slices after them.
+func skip(bufs [][]byte, n int) [][]byte {
+	for len(bufs) > 0 && n >= len(bufs[0]) {
+		n -= len(bufs[0])
+		bufs = bufs[1:]
+	}
+	if n > 0 {
+		bufs[0] = bufs[0][n:]
+	}
+	return bufs
+}
+
+// post sends a control frame, and never waits. It needs mu.
+func (c *Conn) post(frame []byte) {
+	le.PutUint32(frame, prefix(kindControl, len(frame)-PrefixSize))
+	if !c.flushing && c.writing.try() {
+		if frame = frame[c.stream.TryWrite(frame):]; len(frame) == 0 {
+			c.writing.give()
+			return
+		}
+		c.flushing = true
+		go c.flushControls(slices.Clone(frame))
+		return
+	}
+	if c.controls = append(c.controls, frame...); !c.flushing {
+		c.flushing = true
+		go c.flushControls(nil)
+	}
+}
+
+// flushControls has the writing turn if begun is not nil.
+func (c *Conn) flushControls(begun []byte) {
+	if begun != nil {
+		c.finish(begun)
+	}
+	for {
+		_ = c.writing.take(context.Background()) // which cannot fail
+		c.mu.Lock()
+		frames := c.controls
+		c.controls, c.flushing = nil, len(frames) > 0
+		c.mu.Unlock()
+		if c.finish(frames); len(frames) == 0 {
+			return
+		}
+	}
+}
