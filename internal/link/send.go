@@ -3,6 +3,8 @@ package link
 import (
 	"errors"
 
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -93,7 +95,7 @@ func (l *Link) CanSend() bool {
 func (l *Link) CaughtUp() bool { return l.credits.caughtUp() && l.kept.confirmed == l.kept.sent }
 
 // Send adds a frame with as much of bufs as fits, for Flush. It returns how much that is, and
-// whether a frame could go at all.
+// whether a frame could go at all. If their memory cannot be read, the frame is empty and n is path.Faulted.
 func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) {
 	if l.credits.available() == 0 || !l.canPost() {
 		return 0, false
@@ -109,11 +111,12 @@ func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) 
 	if wr == nil {
 		return 0, false
 	}
-	for rest, i := wr.Buf[HeaderSize:], 0; len(rest) > 0; i++ {
-		rest = rest[copy(rest, bufs[i]):]
+	n = len(wr.Buf) - HeaderSize
+	if fault.Gather(wr.Buf[HeaderSize:], bufs) != nil {
+		wr.Buf, n = wr.Buf[:HeaderSize], path.Faulted
 	}
 	l.seal(wr, flags, offset, o)
-	return len(wr.Buf) - HeaderSize, true
+	return n, true
 }
 
 var probePayload = [][]byte{make([]byte, SmallSize-HeaderSize)}

@@ -34,7 +34,7 @@ type Path interface {
 	StopReading()
 
 	// Write takes a first part of bufs, which are not empty, if it has room. settled says that
-	// Settled holds afterwards.
+	// Settled holds afterwards. n is Faulted if their memory cannot be read.
 	Write(bufs [][]byte, offset uint64) (n int, settled bool)
 	// End tells the peer that the stream ends at offset. It reports false if it has no room.
 	End(offset uint64) bool
@@ -51,6 +51,9 @@ type Path interface {
 	Err() error
 	Counters() Counters
 }
+
+// Faulted is Write's count for fault.Err, which Read returns as it is.
+const Faulted = -1
 
 // A Want is something that the reader or the writer waits for. A path that has ended is Ready
 // for Input once that is all there, and for nothing else.

@@ -4,6 +4,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/link"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -77,7 +78,10 @@ func (p *Path) Read(b []byte, offset uint64) (n int, err error) {
 		if err != nil || n == len(b) {
 			break
 		}
-		copied := copy(b[n:], f.Payload)
+		var copied int
+		if copied, err = fault.Copy(b[n:], f.Payload); err != nil {
+			break
+		}
 		if n += copied; copied == len(f.Payload) {
 			p.link.Drop()
 		}
@@ -122,7 +126,7 @@ func (p *Path) Write(bufs [][]byte, offset uint64) (n int, settled bool) {
 		if n == 0 {
 			n, _ = p.link.Send(0, offset, bufs)
 		}
-		return n > 0
+		return n != 0
 	})
 	return n, p.flush()
 }

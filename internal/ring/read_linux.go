@@ -1,6 +1,7 @@
 package ring
 
 import (
+	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -21,12 +22,8 @@ func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
 	in := &r.in
 	// The peer's end is looked at first, because its last record comes before that.
 	ended, start := r.silent.Load(), in.position
-	for n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))) {
-		copied := copy(p[n:], in.rest)
-		n += copied
-		if in.rest = in.rest[copied:]; len(in.rest) == 0 {
-			in.position = in.next
-		}
+	if n, err = r.copyOut(p, offset); n > 0 {
+		err = nil
 	}
 	if in.position != start {
 		in.control.released.Store(in.position)
@@ -34,11 +31,26 @@ func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
 			r.ringFor(&in.control.writer)
 		}
 	}
+	if err != nil {
+		return 0, err
+	}
 	if n == 0 && r.broken != nil {
 		return 0, r.broken
 	}
 	if n == 0 && ended && r.Unread() == 0 {
 		return 0, path.ErrDone
+	}
+	return n, nil
+}
+
+func (r *Ring) copyOut(p []byte, offset uint64) (n int, err error) {
+	defer fault.Catch(&err, fault.Arm())
+	for in := &r.in; n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))); {
+		copied := copy(p[n:], in.rest)
+		n += copied
+		if in.rest = in.rest[copied:]; len(in.rest) == 0 {
+			in.position = in.next
+		}
 	}
 	return n, nil
 }

@@ -5,6 +5,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -59,8 +61,8 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 	}
 	start := w.position + headerSize
 	next := start + padded(size)
-	for room, i := w.ring[start:start+size], 0; len(room) > 0; i++ {
-		room = room[copy(room, bufs[i]):]
+	if fault.Gather(w.ring[start:start+size], bufs) != nil {
+		return path.Faulted, true
 	}
 	clearHeader(w.ring, next)
 	race.Sending()

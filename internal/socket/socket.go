@@ -4,6 +4,8 @@ import (
 	"errors"
 	"net"
 	"sync"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
 )
 
 // ErrMark is what a read returns at the mark that ExpectMark announced.
@@ -73,9 +75,9 @@ func (s *Socket) Read(p []byte, wait bool) (int, error) {
 	if s.buf == nil {
 		return s.receive(p, wait)
 	}
-	n := copy(p, s.Buffered())
+	n, err := fault.Copy(p, s.Buffered())
 	s.Discard(n)
-	return n, nil
+	return n, err
 }
 
 // ReadVector is like Read, but the kernel may go on from p into more, up to limit bytes in all.

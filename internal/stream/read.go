@@ -5,8 +5,10 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -160,11 +162,11 @@ func (r *reader) takeAhead(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, errInput
 	}
-	n := copy(p, r.ahead)
+	n, err := fault.Copy(p, r.ahead)
 	if r.ahead = r.ahead[n:]; len(r.ahead) == 0 {
 		r.ahead = nil
 	}
-	return n, nil
+	return n, err
 }
 
 // take returns the next bytes, wherever they are. With wait it may wait for TCP, and never for a
@@ -202,6 +204,8 @@ func (c *Conn) takeFromPath(p []byte) (n int, err error) {
 	switch {
 	case n > 0 || err == nil && r.end == nil && r.path != nil:
 		return n, nil
+	case errors.Is(err, syscall.EFAULT):
+		return 0, err
 	case errors.Is(err, path.ErrDone):
 		c.dropInputPath()
 		return 0, errAgain
@@ -239,7 +243,7 @@ func (c *Conn) failInput(err error) error {
 
 // inputFailed takes in an error of the socket, and returns what the step that met it should.
 func (c *Conn) inputFailed(err error) error {
-	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) {
+	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.EFAULT) {
 		return c.interrupted(&c.in.side, err)
 	}
 	c.mu.Lock()

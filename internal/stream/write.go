@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/rc"
@@ -123,7 +124,7 @@ func (c *Conn) write(how patience) (total int, err error) {
 		var n int
 		switch {
 		case w.moved:
-			n = c.writePath(how)
+			n, err = c.writePath(how)
 		case w.path != nil && w.owed == 0 && w.path.Ready(path.Open, 0) && !c.sparesRecords() && c.frameOutput(how):
 			err = c.moveToPath(how)
 		case how == mayPark:
@@ -157,9 +158,12 @@ func (w *writer) advance(n int) {
 }
 
 // writePath sends one piece on the path, or else waits for room.
-func (c *Conn) writePath(how patience) int {
+func (c *Conn) writePath(how patience) (int, error) {
 	w := &c.out
 	n, settled := w.path.Write(w.bufs, w.offset)
+	if n == path.Faulted {
+		return 0, fault.Err
+	}
 	w.advance(n)
 	if !w.trimming {
 		c.startTrim()
@@ -175,7 +179,7 @@ func (c *Conn) writePath(how patience) int {
 	case len(w.bufs) == 0 && !settled:
 		c.settle()
 	}
-	return n
+	return n, nil
 }
 
 // settle returns once what was written no longer depends on this process.
@@ -350,7 +354,7 @@ func (c *Conn) flushSoon() {
 
 // outputFailed takes in an error of the socket, and returns what the step that met it should.
 func (c *Conn) outputFailed(err error) error {
-	if errors.Is(err, os.ErrDeadlineExceeded) {
+	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, syscall.EFAULT) {
 		return c.interrupted(&c.out.side, err)
 	}
 	c.out.pending = nil
