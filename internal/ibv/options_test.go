@@ -15,19 +15,17 @@ func TestAckTimeoutIsRoundedUp(t *testing.T) {
 	for timeout, want := range map[time.Duration]uint8{
 		1: 1, time.Millisecond: 8, 67 * time.Millisecond: 14, 4096 << 14: 14, 4096<<14 + 1: 15, time.Minute: 24, math.MaxInt64: 31,
 	} {
-		if got := ackExponent(timeout, verbs.Limits{}, true); got != want {
+		if got := ackExponent(timeout, verbs.Limits{}); got != want {
 			t.Errorf("%v gave %d, want %d", timeout, got, want)
 		}
 	}
 }
 
-func TestSoftwareGivesUpAnExpendablePathSooner(t *testing.T) {
-	soft := verbs.Limits{KernelDriven: true}
-	patience := func(expendable bool) time.Duration {
-		return time.Duration(retryCount(soft)+1) * 4096 << ackExponent(0, soft, expendable)
-	}
-	if tied, untied := patience(true), patience(false); tied > 2*time.Second || untied < 3*time.Second {
-		t.Errorf("a tied path is given up after %v, and an untied one after %v", tied, untied)
+func TestDeviceGivesUpADeadPathWithinThreeSeconds(t *testing.T) {
+	for _, l := range []verbs.Limits{{}, {KernelDriven: true}} {
+		if patience := time.Duration(retryCount(l)+1) * 4096 << ackExponent(0, l); patience < time.Second || patience > 3*time.Second {
+			t.Errorf("%+v gives up after %v", l, patience)
+		}
 	}
 }
 

@@ -52,8 +52,8 @@ func TestChoose(t *testing.T) {
 		{"always, with many", eight, Load{Mode: Always}, Moment{Spinners: 4}, Plan{Way: Share}},
 	} {
 		var h History
-		if got := h.Choose(&c.host, c.load, c.moment); got != c.want || (h.Pace == Polling) != (got.Way != Park) {
-			t.Errorf("%s: got %+v at pace %d, want %+v", c.name, got, h.Pace, c.want)
+		if got := h.Choose(&c.host, c.load, c.moment); got != c.want {
+			t.Errorf("%s: got %+v, want %+v", c.name, got, c.want)
 		}
 	}
 }
@@ -86,30 +86,56 @@ func TestEvents(t *testing.T) {
 		name        string
 		gap         time.Duration
 		connections uint32
-		pace        Pace
 		spins       bool
 	}{
-		{"rare", ms, 100, Idle, false},
-		{"frequent", 100 * us, 100, Busy, false},
-		{"a burst", 10 * us, 100, Busy, true},
-		{"a burst on one connection", 10 * us, 1, Busy, false},
+		{"rare", ms, 100, false},
+		{"frequent", 100 * us, 100, false},
+		{"a burst", 10 * us, 100, true},
+		{"a burst on one connection", 10 * us, 1, false},
 	} {
 		var e events
 		h := History{skips: maxSkips}
 		for i := range uint32(2 * burstSize) {
 			e.note(time.Duration(i)*c.gap, i%c.connections, &h)
 		}
-		pace := h.Pace
-		if way := h.Choose(&eight, Load{}, Moment{}).Way; pace != c.pace || (way == Spin) != c.spins {
-			t.Errorf("%s: pace %d and way %d", c.name, pace, way)
+		if way := h.Choose(&eight, Load{}, Moment{}).Way; (way == Spin) != c.spins {
+			t.Errorf("%s: way %d", c.name, way)
+		}
+	}
+}
+
+func spinner(p *Poller, h *History, load Load) Spinner {
+	return Spinner{Plan: p.plan(h, load), poller: p, history: h}
+}
+
+// busyPoller has seen a wait a moment before the time ms.
+func busyPoller() *Poller {
+	p := New(func() Host { return eight })
+	p.active.Store(ms)
+	return p
+}
+
+func TestLoneWaitOfAQuietProcessParks(t *testing.T) {
+	for _, c := range []struct {
+		gap   time.Duration
+		waits int
+		want  Step
+	}{{quietGap, 1, Poll}, {quietGap + 1, 1, Stop}, {quietGap + 1, 2, Poll}} {
+		p, h := busyPoller(), new(History)
+		var s Spinner
+		for range c.waits {
+			s = spinner(p, h, Load{})
+		}
+		if got := s.at(ms + c.gap); got != c.want {
+			t.Errorf("wait %d after %v: step %d, want %d", c.waits, c.gap, got, c.want)
 		}
 	}
 }
 
 func TestSpinnerSteps(t *testing.T) {
-	p := New(func() Host { return eight })
+	p := busyPoller()
 	var h History
-	s := p.Plan(&h, Load{})
+	s := spinner(p, &h, Load{})
 	for _, c := range []struct {
 		at   time.Duration
 		want Step
@@ -118,16 +144,18 @@ func TestSpinnerSteps(t *testing.T) {
 			t.Errorf("at %v: step %d, want %d", c.at, got, c.want)
 		}
 	}
-	s.Progressed()
-	if got := s.at(5 * ms); got != Poll {
-		t.Errorf("after progress: step %d", got)
-	}
-	s.End(false)
-	if h.Pace != Idle || p.spinners.Load() != 0 {
-		t.Errorf("a wasted spin leaves pace %d and %d spinners", h.Pace, p.spinners.Load())
+	if h.penalty == 0 {
+		t.Error("a wasted spin has no penalty")
 	}
 
-	s = p.Plan(&h, Load{Software: true, Reads: true})
+	p.spinners.Store(5)
+	s.since = 0
+	if s.at(ms); s.at(ms+4*us) != HandOver {
+		t.Error("a spinner beyond the budget goes on")
+	}
+	p.spinners.Store(0)
+
+	s = spinner(p, &h, Load{Software: true, Reads: true})
 	yields := 0
 	for s.Next() == Yield {
 		yields++
@@ -138,11 +166,10 @@ func TestSpinnerSteps(t *testing.T) {
 }
 
 func TestBusyConnectionOutlastsAPause(t *testing.T) {
-	p := New(func() Host { return eight })
+	p := busyPoller()
 	spinTime := func(h *History) (idle time.Duration) {
 		h.skips = 0
-		s := p.Plan(h, Load{})
-		defer s.End(false)
+		s := spinner(p, h, Load{})
 		for s.at(ms+idle) != Stop {
 			idle += us
 		}
@@ -193,9 +220,11 @@ func TestChangeOfTheHostIsNoticed(t *testing.T) {
 			reads int
 			want  Way
 		}{{refreshEvery / 2, 1, Spin}, {refreshEvery, 2, Park}, {refreshEvery + ms, 2, Park}} {
-			p.Refresh(start + c.after)
+			p.mu.Lock()
+			p.refresh(start + c.after)
+			p.mu.Unlock()
 			synctest.Wait()
-			if got := p.Plan(new(History), Load{}).Way; got != c.want || reads != c.reads {
+			if got := p.plan(new(History), Load{}).Way; got != c.want || reads != c.reads {
 				t.Errorf("after %v: way %d and %d reads", c.after, got, reads)
 			}
 		}

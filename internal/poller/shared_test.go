@@ -7,19 +7,16 @@ import (
 	"github.com/sluice-rdma/sluice/internal/race"
 )
 
-// oneTurn is a Source that leaves at once.
-type oneTurn struct{}
-
-func (oneTurn) PollShared(Round) (busy, stay bool) { return false, false }
-
 // A connection with more waiters than spinners can start the shared poller for every message.
 func TestStartingTheSharedPollerDoesNotAllocate(t *testing.T) {
 	if race.Enabled {
 		t.Skip("the race detector allocates")
 	}
 	p := New(func() Host { return Host{CPUs: 2, Procs: 2} })
+	w, cond := newWaiter(p), new(flag)
+	cond.set.Store(true)
 	startAndStop := func() {
-		p.Share(oneTurn{})
+		w.Sleep(Share, cond, Load{}, nil)
 		for p.spinners.Load() > 0 {
 			runtime.Gosched()
 		}

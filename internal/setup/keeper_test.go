@@ -130,7 +130,7 @@ func (l *hostListener) Close() error {
 // keep starts a Keeper whose first try must give first, and which must leave nothing bound.
 func (h *host) keep(t *testing.T, address string, cfg Config, first error) *Keeper {
 	t.Helper()
-	cfg.Provider, cfg.RDMA = h, true
+	cfg.Provider = h
 	cfg.Changed = func(_ netip.AddrPort, err error) {
 		h.mu.Lock()
 		defer h.mu.Unlock()

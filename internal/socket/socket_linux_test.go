@@ -1,16 +1,24 @@
 package socket
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"io"
-	"math"
 	"net"
+	"net/netip"
+	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 func must(t *testing.T, err error) {
 	t.Helper()
@@ -19,27 +27,57 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// pair returns a Socket, which the caller closes, and its peer. input gets a value when something arrives.
-func pair(t *testing.T) (s *Socket, peer *net.TCPConn, input chan struct{}) {
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if !holds() {
+			return fmt.Errorf("never true: %s", what)
+		}
+		return nil
+	})
+}
+
+func listen(t *testing.T) *net.TCPListener {
 	l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	must(t, err)
-	defer l.Close()
-	near, err := net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr))
+	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func adopt(t *testing.T, tcp net.Conn, err error) *Socket {
 	must(t, err)
-	peer, err = l.AcceptTCP()
+	t.Cleanup(func() { _ = tcp.Close() })
+	must(t, tcp.SetDeadline(time.Now().Add(testenv.Patience)))
+	s := new(Socket)
+	s.Init(tcp.(*net.TCPConn))
+	return s
+}
+
+func dial(t *testing.T, l net.Listener) *Socket {
+	tcp, err := net.Dial("tcp", l.Addr().String())
+	return adopt(t, tcp, err)
+}
+
+func accept(t *testing.T, l net.Listener) *Socket {
+	tcp, err := l.Accept()
+	return adopt(t, tcp, err)
+}
+
+func pair(t *testing.T) (near, far *Socket) {
+	l := listen(t)
+	return dial(t, l), accept(t, l)
+}
+
+func send(t *testing.T, s *Socket, text string) {
+	t.Helper()
+	_, err := io.WriteString(s.TCP, text)
 	must(t, err)
-	t.Cleanup(func() { _ = peer.Close() })
-	must(t, peer.SetDeadline(time.Now().Add(time.Minute)))
-	input = make(chan struct{}, 16)
-	s, err = Watch(near, func() { input <- struct{}{} })
-	must(t, err)
-	return s, peer, input
 }
 
 // fill returns how much the kernel takes.
 func fill(t *testing.T, s *Socket) (total int) {
-	for block := make([]byte, 32<<10); ; {
-		n, err := s.Write(block)
+	for block := [][]byte{make([]byte, 32<<10)}; ; {
+		n, err := s.Write(block, false)
 		must(t, err)
 		if n == 0 {
 			return total
@@ -48,66 +86,175 @@ func fill(t *testing.T, s *Socket) (total int) {
 	}
 }
 
-func TestDeafSocketDeliversAfterItsClose(t *testing.T) {
-	for _, deaf := range []bool{true, false} {
-		s, peer, input := pair(t)
-		_, err := peer.Write([]byte("unread at the close"))
+func TestBufferIsHeldOnlyWhileItHasBytes(t *testing.T) {
+	s, peer := pair(t)
+	if more, err := s.Fill(false); more || err != nil || s.buf != nil {
+		t.Fatalf("with no input: %v, %v", more, err)
+	}
+	for _, text := range []string{"abc", "def"} {
+		send(t, peer, text)
+		_, err := s.Fill(true)
 		must(t, err)
-		<-input
-		written := fill(t, s)
-		s.Widen()
-		written += fill(t, s)
-		if deaf {
-			must(t, s.Deafen())
+		s.Discard(1)
+	}
+	p := make([]byte, 10)
+	if n, err := s.Read(p, false); string(p[:n]) != "cdef" || err != nil || s.buf != nil {
+		t.Errorf("read %q, %v, and the buffer is %p", p[:n], err, s.buf)
+	}
+}
+
+func TestOnlyACallThatMayWaitHasADeadline(t *testing.T) {
+	s, peer := pair(t)
+	send(t, peer, "x")
+	eventually(t, "there is input", func() bool { return !s.Idle() })
+	must(t, s.TCP.SetDeadline(time.Unix(1, 0)))
+	for _, want := range []error{os.ErrDeadlineExceeded, nil} {
+		_, readErr := s.Read(make([]byte, 1), want != nil)
+		_, writeErr := s.Write([][]byte{{1}}, want != nil)
+		if readErr != want || writeErr != want { //nolint:errorlint // they must be bare
+			t.Errorf("got %v and %v, want %v", readErr, writeErr, want)
 		}
-		s.Close(true)
-		_, writeErr := peer.Write([]byte("after the close"))
-		read, readErr := io.Copy(io.Discard, peer)
-		if err := errors.Join(writeErr, readErr); (err == nil && int(read) == written) != deaf {
-			t.Errorf("deaf is %v, and the peer read %d of %d bytes, with %v", deaf, read, written, err)
+	}
+}
+
+func TestClosedSocketMakesNoSystemCall(t *testing.T) {
+	s, _ := pair(t)
+	must(t, s.TCP.Close())
+	pair(t) // which takes the descriptor's number
+	_, readErr := s.Read(make([]byte, 1), false)
+	_, writeErr := s.Write([][]byte{{1}}, false)
+	for i, err := range []error{readErr, writeErr, s.Mark(), s.ExpectMark()} {
+		if !errors.Is(err, net.ErrClosed) {
+			t.Errorf("call %d gave %v", i, err)
 		}
+	}
+	if !s.HungUp() || !s.Drained() || s.Idle() {
+		t.Error("a wait for it would go on")
+	}
+}
+
+func TestWriteOfMoreSlicesThanTheKernelTakes(t *testing.T) {
+	s, _ := pair(t)
+	if n, err := s.Write(slices.Repeat([][]byte{nil, {1}}, 2*maxVectors), true); n != maxVectors || err != nil {
+		t.Errorf("it took %d bytes, with %v", n, err)
+	}
+}
+
+func TestReadStopsAtTheMark(t *testing.T) {
+	for _, before := range []string{"", "\x00raw\x00"} {
+		for _, size := range []int{1, 100} {
+			s, peer := pair(t)
+			must(t, s.ExpectMark())
+			send(t, peer, before)
+			if s.MarkArrived() {
+				t.Error("plain bytes were taken for a mark")
+			}
+			must(t, peer.Mark())
+			send(t, peer, "after")
+			must(t, peer.TCP.CloseWrite())
+			eventually(t, "all has arrived", func() bool { return s.MarkArrived() && s.HungUp() })
+			var got bytes.Buffer
+			for p := make([]byte, size); ; {
+				n, err := s.Read(p, true)
+				if got.Write(p[:n]); errors.Is(err, ErrMark) {
+					got.WriteByte('|')
+				} else if err != nil {
+					break
+				}
+			}
+			if got.String() != before+"|after" {
+				t.Errorf("reads of %d gave %q", size, got.String())
+			}
+		}
+	}
+}
+
+func TestDrained(t *testing.T) {
+	for name, relieve := range map[string]func(peer *Socket, sent int){
+		"the peer reads":  func(peer *Socket, sent int) { _, _ = io.CopyN(io.Discard, peer.TCP, int64(sent)) },
+		"the peer resets": func(peer *Socket, _ int) { _ = peer.TCP.Close() },
+	} {
+		s, peer := pair(t)
+		sent := fill(t, s)
+		if s.Drained() {
+			t.Error("a full socket is drained")
+		}
+		relieve(peer, sent)
+		eventually(t, "it is drained once "+name, s.Drained)
 	}
 }
 
 func TestWidenMakesRoomThoughThePeerReadsNothing(t *testing.T) {
-	s, _, _ := pair(t)
-	defer s.Close(false)
+	s, _ := pair(t)
+	must(t, s.TCP.SetWriteBuffer(16<<10))
 	fill(t, s)
-	room := make(chan struct{})
-	go func() {
-		s.AwaitRoom()
-		close(room)
-	}()
-	before, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-	must(t, err)
-	s.Widen()
-	<-room
-	after, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-	must(t, err)
-	if more := fill(t, s); more < 64<<10 || after < before {
-		t.Errorf("it took %d bytes more, and its buffer went from %d to %d", more, before, after)
-	}
-}
-
-func TestWidenFindsRoomInABufferThatCannotGrow(t *testing.T) {
-	s, _, _ := pair(t)
-	defer s.Close(false)
-	// Unsent bytes stand for those in flight on a network, which loopback does not have.
-	must(t, unix.SetsockoptInt(s.fd, unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, math.MaxInt32))
-	must(t, s.conn.SetWriteBuffer(usualBufferLimit/2)) // which Linux doubles
-	fill(t, s)
-	s.Widen()
-	if more := fill(t, s); more < 96<<10 {
+	s.Widen(128 << 10)
+	if more := fill(t, s); more < 128<<10 {
 		t.Errorf("it took only %d bytes more", more)
 	}
 }
 
-func TestCloseEndsAwaitRoomAndCanReset(t *testing.T) {
-	s, peer, _ := pair(t)
+func TestWidenNeverShrinksABuffer(t *testing.T) {
+	s, _ := pair(t)
 	fill(t, s)
-	go s.Close(false)
-	s.AwaitRoom()
-	if _, err := io.Copy(io.Discard, peer); !errors.Is(err, syscall.ECONNRESET) {
-		t.Errorf("the peer got %v", err)
+	before, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
+	must(t, err)
+	s.Widen(1)
+	if after, _ := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF); after < before {
+		t.Errorf("it went from %d to %d", before, after)
 	}
+}
+
+func TestWatchTellsOfWhatCameBeforeIt(t *testing.T) {
+	s, peer := pair(t)
+	send(t, peer, "x")
+	var w Watch
+	events := make(chan bool, 16)
+	set := func(input, end bool) { must(t, w.Set(s, input, end, func(hangup bool) { events <- hangup })) }
+	defer set(false, false)
+	set(true, true)
+	if <-events {
+		t.Error("input was taken for the end")
+	}
+	set(false, true)
+	must(t, peer.TCP.CloseWrite())
+	for !<-events {
+	}
+}
+
+func TestOwner(t *testing.T) {
+	l := listen(t)
+	near := dial(t, l)
+	dialer, listener := near.TCP.LocalAddr().(*net.TCPAddr).AddrPort(), l.Addr().(*net.TCPAddr).AddrPort()
+	want := func(when string, local, remote netip.AddrPort, owned bool) {
+		t.Helper()
+		if uid, err := Owner(local, remote); owned && (err != nil || uid != os.Getuid()) || !owned && !errors.Is(err, errNoSocket) {
+			t.Errorf("%s: uid %d, %v", when, uid, err)
+		}
+	}
+	eventually(t, "the connection is in the backlog", func() bool { return Pending(l) })
+	want("before Accept", listener, dialer, true)
+	accept(t, l)
+	want("after Accept", listener, dialer, true)
+	want("the dialer", dialer, listener, true)
+	want("only a listener", listener, netip.AddrPortFrom(dialer.Addr(), 1), false)
+	if !near.InOwnNamespace() || Pending(l) {
+		t.Error("the socket is in another namespace, or still in the backlog")
+	}
+	must(t, near.TCP.Close())
+	want("after Close", dialer, listener, false)
+}
+
+func TestReservedPortIsOnlyForItsCaller(t *testing.T) {
+	l := listen(t)
+	port, release, err := ReservePort(true)
+	must(t, err)
+	defer release()
+	d := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(port)}}
+	if _, err := d.Dial("tcp", l.Addr().String()); !errors.Is(err, syscall.EADDRINUSE) {
+		t.Errorf("another socket got %v", err)
+	}
+	d.Control = func(_, _ string, raw syscall.RawConn) error { return UseReserved(raw) }
+	tcp, err := d.Dial("tcp", l.Addr().String())
+	adopt(t, tcp, err)
 }
