@@ -3,6 +3,8 @@ package verbs
 import (
 	"strconv"
 	"unsafe"
+
+	"go.uber.org/atomic"
 )
 
 // A Device registers memory. It is safe for concurrent use, and comparable: all
@@ -70,6 +72,10 @@ type PortInfo struct {
 	InfiniBand bool
 	IWARP      bool
 }
+
+// PortsActivated counts the times that a provider has seen a port become active. What had failed
+// before then is worth another try.
+var PortsActivated atomic.Uint32
 
 // PortState is a port's logical state, numbered as InfiniBand does.
 type PortState uint8
