@@ -271,6 +271,20 @@ func TestResetNeverTurnsIntoEOF(t *testing.T) {
 	})
 }
 
+// The kernel reports the reset to one call, which may be a Write or a record of the library's.
+func TestResetThatAWriteHasTakenIsNotEOF(t *testing.T) {
+	onSluice(t, func(t *testing.T, s stack) {
+		l := s.listen(t)
+		for range scaled(8) {
+			a, b := s.dial(t, l.Addr().String()), s.accept(t, l)
+			reader := spawn(func() error { return readError(b) })
+			noError(t, errors.Join(a.SetLinger(0), a.Close()))
+			wantFatal(t, firstWriteError(t, b), "write", syscall.EPIPE, syscall.ECONNRESET)
+			wantFatal(t, reader.wait(t), "read", syscall.ECONNRESET)
+		}
+	})
+}
+
 func TestCloseWriteEndsOneDirection(t *testing.T) {
 	onAll(t, func(t *testing.T, s stack) {
 		a, b := s.pair(t)

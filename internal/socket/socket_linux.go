@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"cmp"
 	"io"
 	"net"
 	"os"
@@ -44,6 +45,11 @@ type system struct {
 	// ExpectMark can take the mark for data.
 	marking   sync.Mutex
 	expecting bool
+
+	// sending guards failure, and is held during each send. The kernel reports a failure once, and
+	// a read must not take what follows for an end in order.
+	sending sync.Mutex
+	failure error
 }
 
 // Init makes s the socket of tcp.
@@ -82,6 +88,11 @@ func (s *Socket) tryRead(uintptr) bool {
 		in.n, in.err = s.fillWith(s.read)
 	} else {
 		in.n, in.err = s.read(in.p)
+	}
+	if in.err == io.EOF {
+		s.sending.Lock()
+		defer s.sending.Unlock()
+		in.err = cmp.Or(s.failure, io.EOF)
 	}
 	return in.n > 0 || in.err != nil
 }
@@ -163,14 +174,25 @@ func (s *Socket) tryWrite(fd uintptr) bool {
 	out := &s.out
 	message := unix.Msghdr{Iov: &out.vectors[0]}
 	message.SetIovlen(len(out.vectors))
-	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(&message)), unix.MSG_NOSIGNAL)
-	out.n, out.err = 0, nil
-	if errno == 0 {
-		out.n = int(n)
-	} else if errno != unix.EAGAIN {
-		out.err = os.NewSyscallError("write", errno)
+	out.n, out.err = s.send(fd, &message, 0)
+	return out.n > 0 || out.err != nil
+}
+
+// send returns nothing if the kernel has no room.
+func (s *Socket) send(fd uintptr, message *unix.Msghdr, flags uintptr) (int, error) {
+	s.sending.Lock()
+	defer s.sending.Unlock()
+	n, _, errno := unix.Syscall(unix.SYS_SENDMSG, fd, uintptr(unsafe.Pointer(message)), flags|unix.MSG_NOSIGNAL)
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EAGAIN:
+		return 0, nil
+	case unix.EPIPE, unix.EFAULT, unix.ENOMEM, unix.ENOBUFS: // which are about this call alone
+	default:
+		s.failure = os.NewSyscallError("read", errno)
 	}
-	return errno != unix.EAGAIN
+	return 0, os.NewSyscallError("write", errno)
 }
 
 // control runs f unless the socket has been closed.
@@ -192,7 +214,13 @@ func (s *Socket) ExpectMark() error {
 // Mark sends one byte of urgent data, which only the socket's owner can do. The socket must be
 // Drained: Linux can misplace the mark when it sends several segments before it again.
 func (s *Socket) Mark() error {
-	return s.control(func(fd int) error { return unix.Send(fd, []byte{0}, unix.MSG_OOB|unix.MSG_NOSIGNAL) })
+	return s.control(func(fd int) error {
+		n, err := s.send(uintptr(fd), &unix.Msghdr{Iov: &appendVector(nil, []byte{0})[0], Iovlen: 1}, unix.MSG_OOB)
+		if n == 0 && err == nil {
+			return unix.EAGAIN
+		}
+		return err
+	})
 }
 
 // MarkArrived reports whether a mark has come and not been read, however many bytes are before it.

@@ -76,11 +76,9 @@ type Conn struct {
 	path    path.Path
 	holders int
 	// ended says that the observer has been told of that path's end.
-	ended bool
-	past  path.Counters
-	// failure is an error of the socket that the writer took, and the reader must have too.
-	failure error
-	linger  time.Duration
+	ended  bool
+	past   path.Counters
+	linger time.Duration
 
 	watch   socket.Watch
 	watched watchReason

@@ -246,11 +246,7 @@ func (c *Conn) inputFailed(err error) error {
 	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.EFAULT) {
 		return c.interrupted(&c.in.side, err)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.in.end = err; err == io.EOF && c.failure != nil {
-		c.in.end = c.failure
-	}
+	c.in.end = err
 	return errAgain
 }
 

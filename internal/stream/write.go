@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"sync/atomic"
 	"syscall"
@@ -358,12 +357,6 @@ func (c *Conn) outputFailed(err error) error {
 		return c.interrupted(&c.out.side, err)
 	}
 	c.out.pending = nil
-	// The kernel reports a failure once, and the reader would take what follows for an end in order.
-	if !errors.Is(err, syscall.EPIPE) && !errors.Is(err, net.ErrClosed) {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.failure = err
-	}
 	return err
 }
 
