@@ -14,9 +14,10 @@ import (
 // standardAtomics lists the packages that may import sync/atomic, and why. All
 // others use go.uber.org/atomic.
 var standardAtomics = map[string]string{
-	"internal/stream": "it sets and clears bits, and a pointer to a bell is generic",
-	"internal/ring":   "its words lie in mapped memory, in a layout that the peer shares",
-	"internal/race":   "it uses atomic operations only to show the race detector an ordering",
+	"internal/release": "it stores to such words without a fence",
+	"internal/stream":  "it sets and clears bits, and a pointer to a bell is generic",
+	"internal/ring":    "its words lie in mapped memory, in a layout that the peer shares",
+	"internal/race":    "it uses atomic operations only to show the race detector an ordering",
 }
 
 func TestStyle(t *testing.T) {

@@ -52,6 +52,12 @@ type Path interface {
 	Counters() Counters
 }
 
+// A Direct path has a shorter way for the usual Write.
+type Direct interface {
+	// Put is like Write for all of p, which is not empty, or none. It leaves all that is unusual to Write.
+	Put(p []byte, offset uint64) bool
+}
+
 // Faulted is Write's count for fault.Err, which Read returns as it is.
 const Faulted = -1
 

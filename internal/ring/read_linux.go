@@ -4,8 +4,11 @@ import (
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/release"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
+
+const wakeEvery = 2 << 10
 
 type reader struct {
 	ring    *[ringSize]byte
@@ -26,7 +29,13 @@ func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
 		err = nil
 	}
 	if in.position != start {
-		in.control.released.Store(in.position)
+		// A writer sleeps only on a full ring, which takes many times wakeEvery to read. So most Reads
+		// can do without the fence that makes sure of seeing it.
+		if (in.position^start)&^(wakeEvery-1) != 0 {
+			in.control.released.Store(in.position)
+		} else {
+			release.Store32(&in.control.released, in.position)
+		}
 		if in.control.writer.Load() != 0 {
 			r.ringFor(&in.control.writer)
 		}

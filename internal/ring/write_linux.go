@@ -59,11 +59,30 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 			return 0, true
 		}
 	}
-	start := w.position + headerSize
-	next := start + padded(size)
-	if fault.Gather(w.ring[start:start+size], bufs) != nil {
+	if fault.Gather(w.ring[w.position+headerSize:][:size], bufs) != nil {
 		return path.Faulted, true
 	}
+	r.publish(size, offset)
+	return int(size), true
+}
+
+// Put implements path.Direct.
+func (r *Ring) Put(p []byte, offset uint64) bool {
+	w, size := &r.out, uint32(len(p))
+	if len(p) > maxRecord || w.position+size+3*headerSize > w.end {
+		return false
+	}
+	var err error
+	defer fault.Catch(&err, fault.Arm())
+	copy(w.ring[w.position+headerSize:], p)
+	r.publish(size, offset)
+	return true
+}
+
+// publish makes a record of the bytes after the header.
+func (r *Ring) publish(size uint32, offset uint64) {
+	w := &r.out
+	next := w.position + headerSize + padded(size)
 	clearHeader(w.ring, next)
 	race.Sending()
 	headerAt(w.ring, w.position).Store(offset<<32 | uint64(size))
@@ -71,7 +90,6 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 	if w.control.reader.Load() != 0 {
 		r.ringFor(&w.control.reader)
 	}
-	return int(size), true
 }
 
 // makeRoom returns how many of size bytes a record can have now.

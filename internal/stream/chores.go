@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -46,6 +47,7 @@ func (c *Conn) tendOutput(writing bool) {
 	news := w.news.And(^uint32(newsPath | newsTrim | newsImpatient))
 	if news&newsPath != 0 {
 		c.takeUp(&w.side)
+		w.direct, _ = w.path.(path.Direct)
 		if w.path != nil && w.path.Err() != nil {
 			c.leavePath()
 			c.dropOutputPath()
@@ -73,7 +75,7 @@ func (c *Conn) dropOutputPath() {
 	w := &c.out
 	w.trim.Stop()
 	w.beat.Stop()
-	w.trimming = false
+	w.trimming, w.direct = false, nil
 	w.path.StopWriting()
 	c.letGo(&w.side)
 }

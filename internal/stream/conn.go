@@ -21,6 +21,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
+	"github.com/sluice-rdma/sluice/internal/release"
 	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -111,6 +112,8 @@ type side struct {
 	deadline time.Time
 	timer    *time.Timer
 }
+
+func (s *side) add(n int) { release.Store64(&s.count, s.count.Load()+uint64(n)) }
 
 // The bits of a side's news. The first three stay set.
 const (

@@ -67,7 +67,7 @@ func (c *Conn) ReadBuffers(bufs [][]byte) (total int, err error) {
 	for how := mayPark; len(bufs) > 0; how = mayNotWait {
 		r.more = bufs[1:]
 		n, err := c.await(bufs[0], how)
-		r.count.Store(r.count.Load() + uint64(n))
+		r.add(n)
 		if total += n; total == 0 {
 			return 0, err
 		}
@@ -99,7 +99,7 @@ func (c *Conn) read(p []byte, how patience) (n int, err error) {
 		c.letWriterOn()
 	}
 	n, err = c.await(p, how)
-	r.count.Store(r.count.Load() + uint64(n))
+	r.add(n)
 	if r.last = n; r.moved && r.instant {
 		c.noteTrickle(n < len(p))
 	}
@@ -134,7 +134,17 @@ func (c *Conn) await(p []byte, how patience) (int, error) {
 		if len(r.ahead) > 0 {
 			return r.takeAhead(p)
 		}
-		n, err := c.take(p, how == mayPark)
+		var n int
+		var err error
+		// While TCP has nothing to say, take would only find its way to the path.
+		usual := r.moved && !r.input && r.path != nil && r.end == nil && r.err == nil && len(p) > 0
+		if usual {
+			n, err = r.path.Read(p, r.offset)
+			r.offset += uint64(n)
+		}
+		if !usual || err != nil {
+			n, err = c.take(p, how == mayPark)
+		}
 		switch {
 		case n > 0:
 			return n, nil

@@ -29,6 +29,8 @@ type writer struct {
 	// its array if that is a Write.
 	bufs [][]byte
 	one  [1][]byte
+	// direct is path again, if that has the shorter way.
+	direct path.Direct
 	// trimming says that the trim timer runs.
 	trimming bool
 
@@ -74,11 +76,25 @@ func (w *writer) Arm() { w.path.Arm(w.want) }
 func (c *Conn) Write(p []byte) (int, error) {
 	w := &c.out
 	w.mu.Lock()
+	if w.put(p) {
+		w.mu.Unlock()
+		return len(p), nil
+	}
 	defer w.mu.Unlock()
 	w.one[0], w.bufs = p, w.one[:]
 	n, err := c.write(mayPark)
 	w.one[0] = nil
 	return n, err
+}
+
+// put is all that most Writes on shared memory take.
+func (w *writer) put(p []byte) bool {
+	if w.direct == nil || !w.moved || !w.trimming || w.news.Load() != 0 || len(p) == 0 || !w.direct.Put(p, w.offset) {
+		return false
+	}
+	w.offset += uint64(len(p))
+	w.add(len(p))
+	return true
 }
 
 // WriteBuffers writes the slices as one Write.
@@ -99,6 +115,9 @@ func (c *Conn) writeParts(bufs [][]byte, how patience) (int, error) {
 		return 0, nil
 	}
 	defer w.mu.Unlock()
+	if len(bufs) == 1 && w.put(bufs[0]) {
+		return len(bufs[0]), nil
+	}
 	w.parts = append(w.parts[:0], bufs...)
 	w.bufs = w.parts
 	n, err := c.write(how)
@@ -137,7 +156,7 @@ func (c *Conn) write(how patience) (total int, err error) {
 			err = nil
 		}
 	}
-	w.count.Store(w.count.Load() + uint64(total))
+	w.add(total)
 	if len(w.pending) > 0 {
 		c.flushSoon()
 	}
