@@ -1,6 +1,7 @@
 package netpollconn
 
 import (
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -12,26 +13,25 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
 type connection struct {
-	in reader // first, for the alignment of its 64-bit atomic
+	// These are first, for the alignment of their 64-bit atomics.
+	in     reader
+	intake intake
 
 	net.Conn
-	stream *engine.Conn // nil unless Conn is on one of Sluice's own transports
+	stream *stream.Conn // nil unless Conn is a *conn.Conn and the source
 	source source
 	events
 
-	intake intake
-	out    writer
+	out writer
 	// loans is allocated apart, so that a lent block does not keep the connection alive.
 	loans *loans
-	// firstReader is spent by the first call of Reader, or by Close if that comes first.
-	firstReader sync.Once
-	// reading serializes Read, and writing Write and Flush, because a net.Conn
-	// allows concurrent calls. The other methods of in and out take no lock.
-	reading, writing      sync.Mutex
+	// writing serializes Write and Flush, because a net.Conn allows concurrent calls. The
+	// other methods of out take no lock.
+	writing               sync.Mutex
 	readLimit, writeLimit limit
 }
 
@@ -44,68 +44,42 @@ type connection struct {
 // The second returns c, to ask for its transport or its counters.
 func Wrap(c net.Conn) netpoll.Connection {
 	nc := newConnection(c)
-	nc.source.OnInputEnd(nc.peerEnded)
+	nc.start()
 	return nc
 }
 
 func newConnection(c net.Conn) *connection {
 	nc := &connection{Conn: c, loans: new(loans)}
-	if own, ok := c.(*conn.Conn); ok {
-		nc.stream = engine.Of(own)
-	}
-	if nc.stream != nil {
-		nc.source = nc.stream
-	} else {
-		nc.source = newPrefetcher(c)
-	}
 	nc.in.conn, nc.out.conn = nc, nc
-	nc.intake.r = &nc.in
-	nc.readLimit.apply, nc.writeLimit.apply = nc.source.SetReadDeadline, c.SetWriteDeadline
 	return nc
 }
 
-func (c *connection) Unwrap() net.Conn       { return c.Conn }
-func (c *connection) Writer() netpoll.Writer { return &c.out }
-
-func (c *connection) Reader() netpoll.Reader {
-	c.firstReader.Do(func() {}) // from here on, the program may hold slices
-	return &c.in
-}
-
-// releaseUnusedReader ends the reader's loans if the program never asked for the
-// Reader. Such a program holds no slice, and has no Release to call. The
-// connection must be closed already, so that no Read blocks.
-func (c *connection) releaseUnusedReader() {
-	c.reading.Lock()
-	defer c.reading.Unlock()
-	c.firstReader.Do(func() { _ = c.in.Release() })
-}
-
-// fill waits until n bytes are buffered.
-func (c *connection) fill(n int) error {
-	c.readLimit.start()
-	c.intake.want = n
-	for c.in.buffered() < n {
-		if err := c.source.Drain(&c.intake, n-c.in.buffered()); err != nil {
-			return translate(err, netpoll.ErrReadTimeout)
-		}
+// start chooses the source, and has that call peerEnded.
+func (c *connection) start() {
+	c.mu.Lock() // which peerEnded takes before the program can see the connection
+	defer c.mu.Unlock()
+	if own, ok := c.Conn.(*conn.Conn); ok && stream.Of(own).OnInputEnd(c.peerEnded) == nil {
+		c.stream = stream.Of(own)
+		c.source = c.stream
+		c.stream.Forgive() // netpoll reads all that arrives, so its Close causes no reset
+	} else {
+		c.source = newPrefetcher(c.Conn, c.peerEnded)
 	}
-	return nil
+	c.readLimit.apply, c.writeLimit.apply = c.source.SetReadDeadline, c.Conn.SetWriteDeadline
 }
+
+func (c *connection) Unwrap() net.Conn       { return c.Conn }
+func (c *connection) Reader() netpoll.Reader { return &c.in }
+func (c *connection) Writer() netpoll.Writer { return &c.out }
 
 // Read ends with a bare io.EOF, as a net.Conn's must. Like netpoll's, it calls
 // Release, which ends the slices that the Reader has returned.
 func (c *connection) Read(p []byte) (int, error) {
-	c.reading.Lock()
-	defer c.reading.Unlock()
-	if err := c.in.await(min(1, len(p))); errors.Is(err, io.EOF) {
-		return 0, io.EOF
-	} else if err != nil {
-		return 0, err
+	n, err := c.read(p)
+	if err != nil && err != io.EOF {
+		err = translate(err, netpoll.ErrReadTimeout)
 	}
-	n := 0
-	c.in.skip(min(len(p), c.in.buffered()), func(s span) { n += copy(p[n:], s.bytes) })
-	return n, c.in.Release()
+	return n, err
 }
 
 // Write flushes the Writer before it sends p.
@@ -158,7 +132,7 @@ func (c *connection) SetIdleTimeout(d time.Duration) error {
 // otherwise each by a timeout.
 type limit struct {
 	apply func(time.Time) error
-	// renews says that each wait needs a deadline of its own.
+	// renews says that the next wait needs its deadline applied.
 	renews atomic.Bool
 
 	// mu guards the fields below, and orders the calls of apply.
@@ -204,6 +178,14 @@ func (l *limit) start() {
 	}
 }
 
+// lift takes the deadline away until the next start.
+func (l *limit) lift() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.renews.Store(true)
+	_ = l.apply(time.Time{})
+}
+
 // A failure matches both netpoll's error and its cause.
 type failure struct {
 	netError
@@ -215,13 +197,18 @@ type netError = net.Error
 func (f failure) Unwrap() []error { return []error{f.netError, f.cause} }
 func (f failure) Temporary() bool { return f.Timeout() }
 
+// timedOut is for a deadline of the program's. Package net reports that of a dial as a context does.
+func timedOut(err error) bool {
+	return errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded)
+}
+
 // translate keeps ErrEOF for an orderly close. netpoll reports a reset with it too.
 func translate(cause, timeout error) error {
 	var kind error = netpoll.ErrConnClosed
 	switch {
 	case cause == io.EOF:
 		kind = netpoll.ErrEOF
-	case errors.Is(cause, os.ErrDeadlineExceeded):
+	case timedOut(cause):
 		kind = timeout
 	}
 	exception, _ := errors.AsType[net.Error](netpoll.Exception(kind, "("+cause.Error()+")"))

@@ -10,9 +10,11 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -22,9 +24,11 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/link"
+	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/netpollconn"
 )
 
@@ -49,13 +53,19 @@ type stack struct {
 	name, network string
 	config        conn.Config
 	backend       backend.Set
+	// hidden keeps the connection's type from Wrap.
+	hidden bool
 }
 
-// card is the fabric as a device that moves messages into registered memory.
+// card is RDMA on a device that the test can break.
 func card(t *testing.T) stack {
-	f := testenv.Current()
-	p := faulty.Wrap(f.Provider(t), faulty.Profile{CopiesViews: true, InlineLimit: 64})
-	return stack{name: "a card", network: f.Network, backend: backend.Set{RDMA: p, SHM: p, Pool: testenv.NewPool(t, 0)}}
+	return onDevice(t, faulty.Profile{InlineLimit: 64}, testenv.NewPool(t, 0))
+}
+
+func onDevice(t *testing.T, profile faulty.Profile, p *pool.Pool) stack {
+	set := testenv.RDMA().Backend()
+	set.RDMA, set.Pool = faulty.Wrap(testenv.RDMA().Provider(t), profile), p
+	return stack{name: "a card", network: "rdma", backend: set}
 }
 
 func stacks(t *testing.T) []stack {
@@ -67,6 +77,7 @@ func stacks(t *testing.T) []stack {
 	return []stack{
 		card(t), smallest, {name: "shm", network: "shm"},
 		{name: "tcp", network: "tcp", config: conn.Config{Transports: []conn.Transport{conn.TCP}}},
+		{name: "joining when busy", network: "sluice"}, {name: "any net.Conn", network: "tcp", hidden: true},
 	}
 }
 
@@ -96,7 +107,11 @@ func (s stack) pair(t *testing.T) (netpoll.Connection, net.Conn) {
 	l := s.listen(t)
 	defer l.Close()
 	peer := s.dial(t, l)
-	c := netpollconn.Wrap(must[net.Conn](t)(l.Accept()))
+	accepted := must[net.Conn](t)(l.Accept())
+	if s.hidden {
+		accepted = struct{ net.Conn }{accepted}
+	}
+	c := netpollconn.Wrap(accepted)
 	t.Cleanup(func() { _ = c.Close() })
 	return c, peer
 }
@@ -105,34 +120,75 @@ func TestIsANetConn(t *testing.T) {
 	if testenv.InVM() {
 		t.Skip("the stream under it passes this there")
 	}
-	nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
-		c, peer := stack{network: "shm"}.pair(t)
-		return c, peer, func() { _, _ = c.Close(), peer.Close() }, nil
-	})
+	for _, s := range []stack{{name: "shm", network: "shm"}, {name: "any net.Conn", network: "tcp", hidden: true}} {
+		t.Run(s.name, func(t *testing.T) {
+			nettest.TestConn(t, func() (a, b net.Conn, stop func(), err error) {
+				c, peer := s.pair(t)
+				return c, peer, func() { _, _ = c.Close(), peer.Close() }, nil
+			})
+		})
+	}
+}
+
+// A spy notes where the last large message that a dialer has posted ends.
+type spy struct {
+	verbs.Provider
+	lastByte atomic.Pointer[byte]
+}
+
+type (
+	spiedEndpoint struct {
+		verbs.Endpoint
+		spy *spy
+	}
+	spiedQP struct {
+		verbs.QP
+		spy *spy
+	}
+)
+
+func (s *spy) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
+	ep, err := s.Provider.Resolve(ctx, local, remote)
+	return spiedEndpoint{ep, s}, err
+}
+
+func (e spiedEndpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.Caps, error) {
+	qp, caps, err := e.Endpoint.CreateQP(want, h)
+	return spiedQP{qp, e.spy}, caps, err
+}
+
+func (q spiedQP) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
+	for _, wr := range sends {
+		if len(wr.Buf) > link.SmallSize {
+			q.spy.lastByte.Store(&wr.Buf[len(wr.Buf)-1])
+		}
+	}
+	return q.QP.Post(recvs, sends)
 }
 
 func TestLargeMessagesAreNotCopied(t *testing.T) {
 	s := card(t)
+	device := &spy{Provider: s.backend.RDMA}
+	s.backend.RDMA = device
 	reader, peer := s.pair(t)
 	writer := netpollconn.Wrap(peer)
 	defer writer.Close()
-	counters := func(c netpoll.Connection) engine.Counters {
-		return engine.Of(c.(interface{ Unwrap() net.Conn }).Unwrap().(*conn.Conn)).Counters()
-	}
 	payload := random(rand.New(rand.NewPCG(1, 0)), 32<<10)
 	// Large buffers are borrowed only once the traffic calls for them.
 	testenv.Eventually(t, func() error {
-		copy(must[[]byte](t)(writer.Writer().Malloc(len(payload))), payload)
+		out := must[[]byte](t)(writer.Writer().Malloc(len(payload)))
+		copy(out, payload)
 		flushed := make(chan error)
 		go func() { flushed <- writer.Writer().Flush() }()
 		if !bytes.Equal(must[[]byte](t)(reader.Reader().Next(len(payload))), payload) {
 			t.Fatal("the message differs")
 		}
+		lent, _ := netpollconn.Loans(reader)
 		if err := errors.Join(<-flushed, reader.Reader().Release()); err != nil {
 			t.Fatal(err)
 		}
-		if sent, lent := counters(writer).SentInPlace, counters(reader).Detached; sent == 0 || lent == 0 {
-			return fmt.Errorf("%d messages were sent in place, and %d lent", sent, lent)
+		if inPlace := device.lastByte.Load() == &out[len(out)-1]; !inPlace || lent != 1 {
+			return fmt.Errorf("sent in place: %v; buffers lent: %d", inPlace, lent)
 		}
 		return nil
 	})
@@ -194,6 +250,64 @@ func TestResetIsNotEOF(t *testing.T) {
 		_, err := c.Reader().Next(1)
 		if errors.Is(err, netpoll.ErrEOF) || !errors.Is(err, netpoll.ErrConnClosed) || !errors.Is(err, syscall.ECONNRESET) {
 			t.Error(err)
+		}
+	})
+}
+
+// awaitLen polls briskly, since each call takes only what small queues hold.
+func awaitLen(t *testing.T, c netpoll.Connection, want int) {
+	t.Helper()
+	for start := time.Now(); c.Reader().Len() != want; time.Sleep(10 * time.Microsecond) {
+		if time.Since(start) > testenv.Patience {
+			t.Fatalf("Len is %d, want %d", c.Reader().Len(), want)
+		}
+	}
+}
+
+// A handler may return until Len shows a whole message, and so never wait for a byte.
+func TestLenGrowsByItself(t *testing.T) {
+	onStacks(t, func(t *testing.T, s stack) {
+		c, peer := s.pair(t)
+		defer c.Reader().Release() //nolint:errcheck // it cannot fail
+		data := random(rand.New(rand.NewPCG(5, 0)), scaled(2<<20))
+		go func() { _, _ = peer.Write(data) }()
+		awaitLen(t, c, len(data))
+		if !bytes.Equal(must[[]byte](t)(c.Reader().Next(len(data))), data) {
+			t.Error("the message differs")
+		}
+	})
+}
+
+func TestReadDeadlineEndsOnlyAWaitOfTheProgram(t *testing.T) {
+	onStacks(t, func(t *testing.T, s stack) {
+		c, peer := s.pair(t)
+		_ = c.SetReadDeadline(time.Unix(1, 0))
+		results := make(chan error)
+		_ = c.SetOnRequest(func(_ context.Context, c netpoll.Connection) error {
+			for range 2 {
+				_, err := c.Reader().ReadByte()
+				results <- err
+			}
+			return nil
+		})
+		for range 2 {
+			must[int](t)(peer.Write([]byte{1}))
+			if arrived, missing := <-results, <-results; arrived != nil || !errors.Is(missing, netpoll.ErrReadTimeout) {
+				t.Fatalf("a byte that had arrived gave %v, and one that had not %v", arrived, missing)
+			}
+		}
+	})
+}
+
+func TestCloseWithUnreadInputIsNoReset(t *testing.T) {
+	onStacks(t, func(t *testing.T, s stack) {
+		c, peer := s.pair(t)
+		must[int](t)(io.WriteString(peer, "too long"))
+		must[int](t)(c.Read(make([]byte, 1)))
+		must[int](t)(io.WriteString(c, "no"))
+		_ = c.Close()
+		if got, err := io.ReadAll(peer); string(got) != "no" || err != nil {
+			t.Errorf("got %q, %v", got, err)
 		}
 	})
 }

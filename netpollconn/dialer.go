@@ -2,9 +2,7 @@ package netpollconn
 
 import (
 	"context"
-	"errors"
 	"net"
-	"os"
 	"time"
 
 	"github.com/cloudwego/netpoll"
@@ -33,7 +31,7 @@ func (d *dialer) DialConnection(network, address string, timeout time.Duration) 
 	}
 	c, err := d.settings.DialContext(ctx, network, address)
 	switch {
-	case errors.Is(err, os.ErrDeadlineExceeded):
+	case timedOut(err):
 		return nil, translate(err, netpoll.ErrDialTimeout)
 	case err != nil:
 		return nil, err

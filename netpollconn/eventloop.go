@@ -100,7 +100,7 @@ func (e *eventLoop) admit(accepted net.Conn) {
 	e.conns[c] = struct{}{}
 	e.running.Add(1)
 	c.serving, c.connected = true, make(chan struct{})
-	c.source.OnInputEnd(c.peerEnded)
+	c.start()
 	go func() {
 		stillOpen := c.handle(func() { e.runOnConnect(c) })
 		if stillOpen {

@@ -114,7 +114,6 @@ func (c *connection) Close() (err error) {
 		p.close()
 	}
 	err = c.Conn.Close()
-	c.releaseUnusedReader()
 	if !handling {
 		c.finish()
 	}
@@ -149,7 +148,7 @@ func (c *connection) serve() {
 	if !serving {
 		return
 	}
-	for c.in.buffered() > 0 || c.source.AwaitArrival() == nil {
+	for c.awaitRequest() == nil {
 		c.mu.Lock()
 		f, ctx, closed := c.onRequest, c.context(), c.closed
 		c.handling = !closed
@@ -189,7 +188,7 @@ func (c *connection) handle(f func()) (stillOpen bool) {
 }
 
 // drained reports whether no call of onRequest is due. The caller holds mu.
-func (c *connection) drained() bool { return c.onRequest == nil || c.in.Len() == 0 }
+func (c *connection) drained() bool { return c.onRequest == nil || c.unread(1, false) == 0 }
 
 // shutDown closes the connection once it has no request.
 func (c *connection) shutDown() {

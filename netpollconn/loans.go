@@ -39,8 +39,7 @@ type loans struct {
 	// ended says that the loans are counted in leaked. It is set under mu.
 	ended atomic.Bool
 
-	// mu guards held, and keeps leaked in step with it. It is taken under the
-	// stream's lock, so nothing else may be locked under it.
+	// mu guards held, and keeps leaked in step with it.
 	mu   sync.Mutex
 	held [2]int32 // by direction
 }

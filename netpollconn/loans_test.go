@@ -14,7 +14,6 @@ import (
 	"github.com/cloudwego/netpoll"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -25,10 +24,8 @@ const messageSize = 32 << 10
 
 // mlx5 is the model of a real card, on the given pool.
 func mlx5(t *testing.T, p *pool.Pool) stack {
-	f := testenv.Current()
-	device := faulty.Wrap(f.Provider(t), faulty.Devices["mlx5"])
 	wantLeaked(t, 0)
-	return stack{network: f.Network, backend: backend.Set{RDMA: device, SHM: device, Pool: p}}
+	return onDevice(t, faulty.Devices["mlx5"], p)
 }
 
 func wantLeaked(t *testing.T, want int32) {
@@ -204,23 +201,26 @@ func TestLoansCountAsLeakedOnceThePeerHasClosed(t *testing.T) {
 // A program that uses only the methods of net.Conn has no Release to call.
 func TestCloseAfterAPartialReadLeaksNothing(t *testing.T) {
 	c, peer := mlx5(t, testenv.NewPool(t, 0)).pair(t)
-	buf := make([]byte, messageSize)
-	testenv.Eventually(t, func() error {
-		written := make(chan error, 1)
-		go func() {
-			_, err := peer.Write(message('r'))
-			written <- err
-		}()
-		must[int](t)(io.ReadFull(c, buf[1:]))
-		if err := <-written; err != nil {
-			t.Fatal(err)
-		}
-		if lent, _ := netpollconn.Loans(c); lent > 0 {
-			return nil
-		}
-		must[int](t)(c.Read(buf[:1]))
-		return errors.New("no message was lent")
-	})
+	borrowReceived(t, c, peer, 'a') // so that the next could be lent too
+	_, _ = c.Reader().Skip(messageSize), c.Reader().Release()
+	must[int](t)(peer.Write(message('r')))
+	must[int](t)(io.ReadFull(c, make([]byte, messageSize-1)))
 	_ = c.Close()
+	wantLeaked(t, 0)
+}
+
+func TestReleaseEndsTheLoansThatLenBegan(t *testing.T) {
+	c, peer := mlx5(t, testenv.NewPool(t, 0)).pair(t)
+	testenv.Eventually(t, func() error {
+		_, _ = c.Reader().Skip(c.Reader().Len()), c.Reader().Release()
+		must[int](t)(peer.Write(message('r')))
+		must[int](t)(peer.Write(message('r')))
+		awaitLen(t, c, 2*messageSize)
+		if lent, _ := netpollconn.Loans(c); lent == 0 {
+			return errors.New("no message was lent")
+		}
+		return nil
+	})
+	_, _ = c.Close(), c.Reader().Release()
 	wantLeaked(t, 0)
 }

@@ -10,11 +10,9 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -25,7 +23,6 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/faulty"
-	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/netpollconn"
@@ -106,22 +103,17 @@ func TestEveryNetwork(t *testing.T) {
 	}
 }
 
-// On the host, the card is a model on shm, which takes any address of the host's but loopback.
 func TestConnectionFollowsItsSwitches(t *testing.T) {
-	if !slices.ContainsFunc(hostaddr.All(), netip.Addr.IsGlobalUnicast) {
-		t.Skip("this host has no address to offer for RDMA")
-	}
 	s := card(t)
 	s.config.Transports = []conn.Transport{conn.RDMA, conn.TCP}
 	device := s.backend.RDMA.(*faulty.Provider)
-	l := must[net.Listener](t)((&conn.ListenConfig{Config: s.injected()}).Listen(t.Context(), "sluice", ":0"))
+	l := must[net.Listener](t)((&conn.ListenConfig{Config: s.injected()}).Listen(t.Context(), "sluice", testenv.RDMA().AnyPort()))
 	disconnects := make(chan struct{}, 1)
 	serveOn(t, l, netpollconn.NewEventLoop(echoMessage, &netpollconn.Config{
 		OnDisconnect: func(context.Context, netpoll.Connection) { disconnects <- struct{}{} },
 	}))
-	address := fmt.Sprint("127.0.0.1:", l.Addr().(*net.TCPAddr).Port)
-	dialer := netpollconn.NewDialer(&conn.Dialer{Config: s.injected(), FallbackDelay: testenv.Patience})
-	c := must[netpoll.Connection](t)(dialer.DialConnection("sluice", address, 0))
+	dialer := netpollconn.NewDialer(&conn.Dialer{Config: s.injected()})
+	c := must[netpoll.Connection](t)(dialer.DialConnection("sluice", l.Addr().String(), 0))
 	defer c.Close()
 	defer c.Reader().Release() //nolint:errcheck // it cannot fail
 	_ = c.SetReadTimeout(testenv.Patience)
@@ -208,14 +200,14 @@ func TestPeer(t *testing.T) {
 	}
 }
 
-// With liveness off and a long CloseTimeout, a call that needed the peer would not return.
+// With a long CloseTimeout, a call that needed the peer would not return.
 func TestClosingNeedsNoPeer(t *testing.T) {
 	for _, network := range []string{testenv.Current().Network, "sluice"} {
 		for _, end := range []string{"Close", "Shutdown"} {
 			t.Run(network+" "+end, func(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 				defer cancel()
-				lc := conn.ListenConfig{Config: conn.Config{LivenessTimeout: -1, CloseTimeout: time.Hour}}
+				lc := conn.ListenConfig{Config: conn.Config{CloseTimeout: time.Hour}}
 				if testenv.InVM() {
 					lc.Transports = []conn.Transport{conn.RDMA, conn.TCP}
 				}

@@ -37,7 +37,7 @@ func (r *reader) Len() int {
 	if r.conn == nil {
 		return r.buffered()
 	}
-	return r.buffered() + r.conn.source.Unread()
+	return r.conn.unread(maxAhead, true)
 }
 
 func (r *reader) await(n int) error {
@@ -65,6 +65,28 @@ func (r *reader) skip(n int, visit func(span)) {
 }
 
 func ignore(span) {}
+
+func (r *reader) push(s span) {
+	r.spans.Push(s)
+	r.size.Add(int64(len(s.bytes)))
+}
+
+// tail returns the span that the next bytes extend, or nil if they need a new block. It keeps the
+// want bytes that the reader waits for in one block, which saves Next a second copy.
+func (r *reader) tail(want int) *span {
+	have := r.buffered()
+	if have == 0 {
+		return nil
+	}
+	last := func() *span { return r.spans.At(r.spans.Len() - 1) }
+	if have+last().block.room() < want && want <= maxBlock && have <= want/2 {
+		r.join(have, want)
+	}
+	if last().block.room() == 0 {
+		return nil
+	}
+	return last()
+}
 
 // join makes the first n bytes one span, with room for size in all. It extends the
 // first span if it can, so that a Peek that grows copies each byte only about twice.
@@ -190,11 +212,20 @@ func (r *reader) Slice(n int) (netpoll.Reader, error) {
 
 // Release ends the slices that the reader has returned.
 func (r *reader) Release() error {
+	if c := r.conn; c != nil && c.loans.ended.Load() && c.intake.ahead.buffered() > 0 {
+		c.intake.mu.Lock() // nobody waits under it while there are such bytes
+		defer c.intake.mu.Unlock()
+		c.collect()
+	}
+	r.release()
+	return nil
+}
+
+func (r *reader) release() {
 	if r.conn != nil && r.conn.loans.ended.Load() {
 		r.copyLentSpans()
 	}
 	r.spent = releaseAll(r.spent)
-	return nil
 }
 
 // copyLentSpans moves the unread bytes of lent blocks to the heap. After the

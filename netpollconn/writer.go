@@ -7,7 +7,8 @@ import (
 
 	"github.com/cloudwego/netpoll"
 
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/link"
+	"github.com/sluice-rdma/sluice/internal/rc"
 )
 
 // A writer implements netpoll.Writer. Its methods must not overlap, except that
@@ -44,7 +45,7 @@ type part struct {
 // A sendBuffer is registered memory that Malloc lends to the program until the
 // next Flush. The writer owns it, unless the stream has taken it to send in place.
 type sendBuffer struct {
-	engine.Frame
+	rc.Frame
 	// shared says that it holds several parts, so that it must be copied. sent says
 	// that the stream has taken it, and will release it.
 	shared, sent bool
@@ -75,7 +76,7 @@ func (w *writer) Malloc(n int) ([]byte, error) {
 // posted, so registered memory would save it nothing.
 func (w *writer) grow(n int) {
 	s, loans := w.conn.stream, w.conn.loans
-	if s != nil && n <= engine.FrameSize && (w.bulk || w.size+n > engine.SmallFrame) && loans.mayLend(toWriter) {
+	if s != nil && n <= rc.FrameSize && (w.bulk || w.size+n > link.SmallSize) && loans.mayLend(toWriter) {
 		if registered, ok := s.NewFrame(); ok {
 			f := &sendBuffer{Frame: registered}
 			loans.add(toWriter, 1)
@@ -208,7 +209,7 @@ func (w *writer) Flush() error {
 
 // flush keeps what it could not send, as netpoll does.
 func (w *writer) flush() (err error) {
-	w.bulk = w.size > engine.SmallFrame
+	w.bulk = w.size > link.SmallSize
 	if len(w.unsent) > 0 {
 		w.gathered, w.unsent = append(w.gathered, w.unsent), nil
 	}
