@@ -174,15 +174,11 @@ func (c *bareConn) poll() (busy bool) {
 		case done.Status != verbs.Success:
 			c.lose(errors.New(done.Status.String()))
 		default:
-			message := done.View
-			if message == nil {
-				message = c.buffer(done.ID)[:done.Size]
-			}
 			if len(c.inbox) == bareRecvs {
 				c.lose(errors.New("the peer sent more than any check does"))
 				return false
 			}
-			c.inbox = append(c.inbox, bytes.Clone(message))
+			c.inbox = append(c.inbox, bytes.Clone(c.buffer(done.ID)[:done.Size]))
 			c.lose(c.postRecv(done.ID))
 		}
 	}

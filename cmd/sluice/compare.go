@@ -44,10 +44,10 @@ type ratePair struct {
 var compareConfig = rpc.Config{TrustPeers: true, ReadThreshold: leastThreshold, MaxBodySize: maxCompared}
 
 // serveCalls serves the two connections of a comparison, until ctx ends.
-func (r responder) serveCalls(ctx context.Context, control io.Writer, network string) error {
+func (r responder) serveCalls(ctx context.Context, control io.Writer) error {
 	var lc conn.ListenConfig
 	backend.Inject(&lc.Config, r.host.backend)
-	l, err := lc.Listen(ctx, network, netip.AddrPortFrom(r.addr, 0).String())
+	l, err := lc.Listen(ctx, "rdma", netip.AddrPortFrom(r.addr, 0).String())
 	if err != nil {
 		return err
 	}
@@ -120,7 +120,7 @@ func (in *inspector) dialCalls(ctx context.Context, server netip.AddrPort, thres
 	}
 	cfg := rpc.ClientConfig{Config: compareConfig, Dial: dialer.DialContext}
 	cfg.ReadThreshold = threshold
-	return rpc.Dial(ctx, in.transport.String(), server.String(), &cfg)
+	return rpc.Dial(ctx, "rdma", server.String(), &cfg)
 }
 
 func (in *inspector) compareSize(ctx context.Context, streamer, reader *rpc.Client, size int) (rates callRates, err error) {

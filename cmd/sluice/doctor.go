@@ -16,16 +16,15 @@ Says whether this host can do RDMA, and what to fix if not. It exits with 1 if a
 check fails. It also says how Sluice waits here, by spinning or by parking, and why.
 Run it as the user, and with the limits and the environment, of your service.
 
-Given an address, it also dials it, and says which transport that gets, why, and
-whether it is tied to TCP. Then only the dial and the self-test decide the exit
-code; TCP counts as failure.
+Given an address, it also dials it, and says which transport a busy connection
+gets, and why. Then only the dial and the self-test decide the exit code; TCP counts
+as failure.
 `
 
 type diagnosis struct {
 	OK bool `json:"ok"`
 	survey
 	Transport    string         `json:"transport,omitempty"`
-	Tied         bool           `json:"tied,omitempty"`
 	Measurements []measurements `json:"measurements,omitempty"`
 }
 
@@ -67,7 +66,7 @@ func doctor(ctx context.Context, args []string, con console, h host) error {
 		d.checkDial(ctx, target)
 	}
 	if *test || report != nil {
-		d.selfTests(ctx, inspector{host: h, transport: conn.RDMA, duration: *duration, log: con.log}, ports)
+		d.selfTests(ctx, inspector{host: h, duration: *duration, log: con.log}, ports)
 	}
 	d.OK = d.Checks[decisive:].passed()
 
@@ -85,9 +84,8 @@ func doctor(ctx context.Context, args []string, con console, h host) error {
 }
 
 const netsAdvice = `
-For RDMA on the network "tcp", set SLUICE_RDMA_NETS=auto. It covers the networks below,
-for servers that prove themselves by a tie. If you trust the users of their hosts, this
-also reaches servers that cannot tie:
+For RDMA on the network "tcp", set SLUICE_RDMA_NETS=auto. That stands for the list
+below, to which you can add networks behind a router. The network "sluice" needs neither.
 SLUICE_RDMA_NETS=%s
 `
 
@@ -102,7 +100,7 @@ func (d *diagnosis) text() string {
 	return text
 }
 
-// checkDial dials as a program with the default settings would.
+// checkDial dials as a program with the default settings would, and joins at once.
 func (d *diagnosis) checkDial(ctx context.Context, target endpoint) {
 	c, err := within(ctx, dialTimeout+time.Second, func(ctx context.Context) (*conn.Conn, error) {
 		return target.dial(ctx, conn.Dialer{})
@@ -112,7 +110,7 @@ func (d *diagnosis) checkDial(ctx context.Context, target endpoint) {
 		return
 	}
 	defer c.Close() // the server may have hung up first
-	d.Transport, d.Tied = c.Transport().String(), c.Info().Tied
+	d.Transport = c.Transport().String()
 	s := good
 	if c.Transport() == conn.TCP && target.only != conn.TCP {
 		s = failed

@@ -16,7 +16,6 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -49,16 +48,13 @@ func (f findings) expect(t *testing.T, name string, s status, detail string) {
 }
 
 func TestDoctorOnMadeUpHosts(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("the made-up device is built on shm")
-	}
-	shm := must[verbs.Provider](t)(backend.Set{}.OpenSHM())
-	name := must[[]string](t)(shm.Devices())[0]
+	soft := softProvider(t)
+	name := must[[]string](t)(soft.Devices())[0]
 	h := host{root: t.TempDir(), links: func() []netInterface {
 		return []netInterface{{name: "ib0", addrs: []netip.Prefix{netip.MustParsePrefix("10.1.2.3/16")}}}
 	}, lockLimit: func() (int64, bool) { return 64 << 10, true }, cpus: thisHost().cpus}
 	with := func(p faulty.Profile) diagnosis {
-		provider := faulty.Wrap(shm, p)
+		provider := faulty.Wrap(soft, p)
 		defer provider.Release()
 		h.openRDMA = func() (verbs.Provider, error) { return provider, nil }
 		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
@@ -129,7 +125,7 @@ func TestSelfTest(t *testing.T) {
 	f := testenv.Current()
 	if !testenv.InVM() {
 		for _, confines := range []bool{true, false} {
-			detail, err := selfTest(t.Context(), f.Network, usablePort{"shm", netip.MustParseAddr(f.Host), confines})
+			detail, err := selfTest(t.Context(), hostOn(softProvider(t)).backend, usablePort{"soft", netip.MustParseAddr(f.Host), confines})
 			if err != nil || strings.Contains(detail, "TrustPeers") == confines {
 				t.Errorf("confines = %v: %q, %v", confines, detail, err)
 			}
@@ -165,24 +161,18 @@ func TestDoctorDials(t *testing.T) {
 	}
 }
 
-func TestDoctorSaysWhetherADialWasTied(t *testing.T) {
+// The dial sends nothing, so only the question has it join.
+func TestDoctorSaysWhatABusyConnectionGets(t *testing.T) {
 	if testenv.InVM() || runtime.GOOS != "linux" {
 		t.Skip("it dials shm")
 	}
 	t.Setenv("SLUICE_RDMA_NETS", " Auto ")
-	for _, c := range []struct {
-		network, scheme, want string
-	}{
-		{"tcp", "", "shm, tied to TCP"}, {"sluice", "Sluice://", "shm, tied to TCP"}, {"tcp", "shm://", "shm, untied"},
-	} {
+	for _, c := range []struct{ network, scheme string }{{"tcp", ""}, {"sluice", "Sluice://"}, {"sluice", ""}, {"tcp", "shm://"}} {
 		l := must[net.Listener](t)(conn.Listen(c.network, "127.0.0.1:0"))
 		defer l.Close()
 		d := diagnose(t.Context(), t, thisHost(), c.scheme+l.Addr().String())
-		d.expect(t, "dial", good, "gets "+c.want)
+		d.expect(t, "dial", good, "gets shm")
 		d.expect(t, "settings", good, "Auto")
-		if d.Tied != (c.scheme != "shm://") {
-			t.Errorf("%+v: tied is %v", c, d.Tied)
-		}
 	}
 }
 

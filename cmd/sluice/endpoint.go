@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
 )
 
 const dialTimeout = 15 * time.Second
@@ -21,13 +22,13 @@ const dialTimeout = 15 * time.Second
 type endpoint struct {
 	address string
 	only    conn.Transport // zero for the best one
-	// tiedOn is "sluice" for an address with that scheme. It is "tcp" where perf wants the
-	// transport only as a bare address got it, and otherwise empty.
-	tiedOn string
+	// scheme is the network of package conn that the address names, or empty for "tcp".
+	scheme  string
+	backend backend.Set
 }
 
 var schemes = map[string]endpoint{
-	"sluice": {tiedOn: "sluice"}, "rdma": {only: conn.RDMA}, "shm": {only: conn.SHM}, "tcp": {only: conn.TCP},
+	"sluice": {scheme: "sluice"}, "rdma": {scheme: "rdma", only: conn.RDMA}, "shm": {scheme: "shm", only: conn.SHM}, "tcp": {only: conn.TCP},
 }
 
 func parseEndpoint(s string) (endpoint, error) {
@@ -48,24 +49,21 @@ func parseEndpoint(s string) (endpoint, error) {
 // network returns the name that package conn wants, and adjusts cfg, because there
 // "tcp" means the best transport. With the two, conn never returns package net's types.
 func (e endpoint) network(cfg *conn.Config) string {
-	switch {
-	case e.only == conn.TCP, e.only == 0 && turnedOff():
+	backend.Inject(cfg, e.backend)
+	if e.only != 0 {
+		cfg.Transports = []conn.Transport{e.only}
+	} else if turnedOff() {
 		cfg.Transports = []conn.Transport{conn.TCP}
-	case e.only == 0:
-	case e.tiedOn == "":
-		return e.only.String()
-	default:
-		cfg.Transports = []conn.Transport{e.only, conn.TCP}
 	}
-	return cmp.Or(e.tiedOn, "tcp")
+	return cmp.Or(e.scheme, "tcp")
 }
 
 // shortfall says why e got no better transports than it did.
 func (e endpoint) shortfall(fallbacks []conn.Fallback) (reasons []string) {
 	switch {
-	case e.only != 0 && e.tiedOn == "", e.only == conn.TCP:
+	case e.only != 0:
 		return nil
-	case e.only == 0 && turnedOff():
+	case turnedOff():
 		return []string{"SLUICE_TRANSPORTS is off; unset it to use RDMA and shared memory"}
 	}
 	for _, f := range fallbacks {
@@ -74,15 +72,9 @@ func (e endpoint) shortfall(fallbacks []conn.Fallback) (reasons []string) {
 	return reasons
 }
 
-// explain names a connection's transport, says whether it is tied, and why it is not a better one.
+// explain has a connection join its transport now, names that, and says why it is not a better one.
 func explain(c *conn.Conn, e endpoint) string {
-	text := c.Transport().String()
-	if c.Info().Tied {
-		text += ", tied to TCP"
-	} else if c.Transport() != conn.TCP {
-		text += ", untied"
-	}
-	return strings.Join(append([]string{text}, e.shortfall(c.Fallbacks())...), "; ")
+	return strings.Join(append([]string{c.Transport().String()}, e.shortfall(c.Fallbacks())...), "; ")
 }
 
 func (e endpoint) dial(ctx context.Context, d conn.Dialer) (*conn.Conn, error) {
@@ -92,12 +84,7 @@ func (e endpoint) dial(ctx context.Context, d conn.Dialer) (*conn.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	own := c.(*conn.Conn)
-	if e.only != 0 && own.Transport() != e.only {
-		_ = own.Close()
-		return nil, fmt.Errorf("the dial got %s", explain(own, e))
-	}
-	return own, nil
+	return c.(*conn.Conn), nil
 }
 
 // listen also logs the address, the transports, and why there are no more.

@@ -14,9 +14,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -29,7 +27,7 @@ type host struct {
 	lockLimit func() (bytes int64, limited bool)
 	openRDMA  func() (verbs.Provider, error)
 	cpus      func() *poller.Host
-	// backend is what the checks' connections use.
+	// backend is what the connections of perf and of the checks use.
 	backend backend.Set
 }
 
@@ -46,17 +44,9 @@ func thisHost() host {
 	}
 }
 
-// provider is for RDMA or SHM.
-func (h host) provider(t conn.Transport) (verbs.Provider, error) {
-	if t == conn.SHM {
-		return h.backend.OpenSHM()
-	}
-	return h.openRDMA()
-}
-
 // waiting says how a connection with the default settings waits at present, and why.
 func (h host) waiting() (string, error) {
-	mode, err := engine.PollMode("")
+	mode, err := poller.ModeOf("")
 	if err != nil {
 		return "", fmt.Errorf("%w; set it to one of those, or unset it", err)
 	}

@@ -9,8 +9,6 @@ import (
 	"net/netip"
 	"strings"
 	"time"
-
-	"github.com/sluice-rdma/sluice/conn"
 )
 
 const (
@@ -22,8 +20,7 @@ const (
 
 // An inspector is the client's side of the checks of a device, on one host or between two.
 type inspector struct {
-	host      host
-	transport conn.Transport
+	host host
 	// local may be invalid, which leaves the choice to the route.
 	local netip.Addr
 	// open makes a control connection, and says at which address the server is.
@@ -36,9 +33,7 @@ type inspector struct {
 
 // measurements are the figures of one port, or of one pair of hosts.
 type measurements struct {
-	Name      string `json:"name"`
-	Transport string `json:"transport"`
-	// Device is set for RDMA alone.
+	Name    string      `json:"name"`
 	Device  string      `json:"device,omitempty"`
 	Timings []timing    `json:"timings"`
 	Calls   []callRates `json:"calls"`
@@ -56,7 +51,7 @@ type trialResult struct {
 
 // run makes every check, whatever becomes of the others. prefix goes before their names.
 func (in *inspector) run(ctx context.Context, name, prefix string) (found findings, m measurements) {
-	m = measurements{Name: name, Transport: in.transport.String()}
+	m = measurements{Name: name}
 	kind := unknown
 	var setUps, teardowns []time.Duration
 	for _, t := range trials {
@@ -90,9 +85,7 @@ func (in *inspector) run(ctx context.Context, name, prefix string) (found findin
 	if len(setUps) > 0 {
 		m.Timings = append(m.Timings, newTiming("set up a connection", setUps), newTiming("tear down a connection", teardowns))
 	}
-	if in.transport == conn.RDMA {
-		m.Device = kind.String()
-	}
+	m.Device = kind.String()
 	fmt.Fprintln(in.log, "comparing READ with streaming")
 	rates, err := within(ctx, checkTimeout, in.compare)
 	m.Calls = rates
@@ -120,7 +113,6 @@ func (in *inspector) begin(ctx context.Context, req request) (*session, error) {
 	}
 	context.AfterFunc(ctx, func() { _ = control.Close() }) // ends a read that waits; ctx ends with the check
 	s := &session{ReadWriteCloser: control}
-	req.Transport = in.transport.String()
 	err = writeMessage(control, req)
 	if err == nil {
 		err = readMessage(control, maxReply, &s.reply)
@@ -209,7 +201,7 @@ func withServersCause(ctx context.Context, control io.Reader, err error) error {
 
 // dial adds a connection to p, and returns how long it took to be established.
 func (in *inspector) dial(ctx context.Context, server netip.AddrPort, token string, p *player) (time.Duration, error) {
-	provider, err := in.host.provider(in.transport)
+	provider, err := in.host.openRDMA()
 	if err != nil {
 		return 0, err
 	}

@@ -19,8 +19,7 @@ import (
 // It frees everything when the client closes.
 type request struct {
 	// Check is askSurvey, askCalls or the name of a trial.
-	Check     string
-	Transport string
+	Check string
 	// Subject says that the server plays the subject.
 	Subject bool
 	Token   string
@@ -68,7 +67,7 @@ type responder struct {
 	host host
 	// addr is where the client reached the server.
 	addr netip.Addr
-	// transports are those that the server listens on. A check gets no other.
+	// transports are those that the server listens on. Without RDMA it checks no device.
 	transports []conn.Transport
 }
 
@@ -95,19 +94,18 @@ func (r responder) serve(ctx context.Context, control io.ReadWriter) error {
 
 // play returns an error only if it has not replied.
 func (r responder) play(ctx context.Context, control io.Writer, req request) error {
-	offered := slices.IndexFunc(r.transports, func(t conn.Transport) bool { return t != conn.TCP && t.String() == req.Transport })
 	known := slices.IndexFunc(trials, func(t trial) bool { return t.name == req.Check })
 	switch {
-	case offered < 0:
-		return fmt.Errorf("it listens on %v, and not on %s; its log and its findings say why", r.transports, req.Transport)
-	case r.transports[offered] == conn.RDMA && r.addr.IsLoopback():
+	case !slices.Contains(r.transports, conn.RDMA):
+		return fmt.Errorf("it listens on %v, and not on rdma; its log and its findings say why", r.transports)
+	case r.addr.IsLoopback() && !r.host.backend.Loopback:
 		return setup.ErrLoopback
 	case req.Check == askCalls:
-		return r.serveCalls(ctx, control, req.Transport)
+		return r.serveCalls(ctx, control)
 	case known < 0:
 		return fmt.Errorf("it has no check %.40q; run the same version of sluice on both hosts", req.Check)
 	}
-	provider, err := r.host.provider(r.transports[offered])
+	provider, err := r.host.openRDMA()
 	if err != nil {
 		return err
 	}

@@ -9,28 +9,24 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 func inspectorOn(p verbs.Provider) *inspector {
-	h := thisHost()
-	h.backend = backend.Set{SHM: p}
-	return inspector{host: h, transport: conn.SHM, duration: time.Millisecond, log: io.Discard}.against(netip.MustParseAddr("127.0.0.1"))
+	return inspector{host: hostOn(p), duration: time.Millisecond, log: io.Discard}.against(netip.MustParseAddr("127.0.0.1"))
 }
 
 func TestChecksPassOnEveryCardModel(t *testing.T) {
 	for name, profile := range faulty.Devices {
 		t.Run(name, func(t *testing.T) {
-			card := faulty.Wrap(shmProvider(t), profile)
+			card := faulty.Wrap(softProvider(t), profile)
 			found, m := inspectorOn(card).run(t.Context(), name, "")
 			if err := card.Violations(); err != nil || !found.passed() || len(found) != len(trials)+1 {
 				t.Errorf("%v\n%s", err, found.text())
 			}
-			found.expect(t, "threshold", good, "nothing about a card")
-			expectIn(t, m.text(), "deregister 4 KiB", "set up a connection", "4 MiB", "nothing about an RDMA card")
+			found.expect(t, "threshold", good, "the fastest ReadThreshold")
+			expectIn(t, m.text(), "deregister 4 KiB", "set up a connection", "4 MiB")
 			switch name {
 			case "mlx5":
 				found.expect(t, "key revoked", good, "invalidation")
@@ -100,10 +96,10 @@ func (q *lyingQP) Poll(out []verbs.Completion) (int, bool, error) {
 }
 
 func TestChecksCatchALyingDevice(t *testing.T) {
-	shm := shmProvider(t)
-	l := must[*bareListener](t)(listenBare(shm, netip.MustParseAddr("127.0.0.1"), ""))
+	soft := softProvider(t)
+	l := must[*bareListener](t)(listenBare(soft, netip.MustParseAddr("127.0.0.1"), ""))
 	defer l.close()
-	ep := must[verbs.Endpoint](t)(shm.Resolve(t.Context(), netip.AddrPort{}, l.inner.Addr()))
+	ep := must[verbs.Endpoint](t)(soft.Resolve(t.Context(), netip.AddrPort{}, l.inner.Addr()))
 	owner := newBareConn(ep)
 	defer func() { must[time.Duration](t)(owner.close()) }()
 	spare := must[*verbs.Region](t)(owner.register(make([]byte, 1), verbs.LocalWrite|verbs.RemoteRead))
@@ -131,7 +127,7 @@ func TestChecksCatchALyingDevice(t *testing.T) {
 			}
 		}, failed, "after invalidation was NOT refused"},
 	} {
-		card := faulty.Wrap(shm, faulty.Devices["mlx5"])
+		card := faulty.Wrap(soft, faulty.Devices["mlx5"])
 		i := slices.IndexFunc(trials, func(tr trial) bool { return tr.name == c.trial })
 		r, err := inspectorOn(&liar{card, c.edit}).try(t.Context(), trials[i], false)
 		s, detail := verdict(r.subject, r.witness)
@@ -143,7 +139,7 @@ func TestChecksCatchALyingDevice(t *testing.T) {
 }
 
 func TestAFailedCheckStopsNoOther(t *testing.T) {
-	card := faulty.Wrap(shmProvider(t), faulty.Devices["mlx5"])
+	card := faulty.Wrap(softProvider(t), faulty.Devices["mlx5"])
 	card.FailStep("NewWindow")
 	in := inspectorOn(card)
 	in.twoHosts = true

@@ -27,9 +27,9 @@ failure and 2 for a wrong command line.
 
 const addressHelp = `
 An address is HOST:PORT, which takes the best transport that both ends have.
-Put rdma://, shm:// or tcp:// before it to allow that transport alone. With
-sluice:// at both ends, they agree on the best one over TCP, which needs no
-setting and passes NAT and proxies.
+Put rdma:// or shm:// before it to demand that transport, or tcp:// to allow no
+other. With sluice:// at both ends, they agree on the best one over TCP, which
+needs no setting and passes NAT and proxies. Every form needs the TCP port open.
 `
 
 // A usageError is a mistake in the command line.

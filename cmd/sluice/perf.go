@@ -19,8 +19,9 @@ measures round trips and one-way throughput, on the best transport and on TCP.
 It tries RDMA whatever SLUICE_RDMA_NETS says, and exits with 1 if it gets only TCP.
 The report says how each end waited, by spinning or by parking, and why.
 
-With --check or --report it also checks the devices of both hosts: MTU, inline sends,
-keys and traffic class. It times their slow verbs, and compares READ with streaming.
+With --check or --report it also checks the RDMA devices of both hosts: MTU, inline
+sends, keys and traffic class. It times their slow verbs, and compares READ with
+streaming.
 `
 
 type perfResult struct {
@@ -33,6 +34,8 @@ type perfResult struct {
 	P99            int64   `json:"p99_ns"`
 	P999           int64   `json:"p999_ns"`
 	BytesPerSecond float64 `json:"bytes_per_second"`
+	// Overflows counts the times that the client found the fast path full, and went on over TCP.
+	Overflows uint64 `json:"overflows,omitempty"`
 	// These say how each end waited just after the tests. TCP has neither.
 	ClientWaiting string `json:"client_waiting,omitempty"`
 	ServerWaiting string `json:"server_waiting,omitempty"`
@@ -67,6 +70,7 @@ func perf(ctx context.Context, args []string, con console, h host) error {
 		if err != nil {
 			return err
 		}
+		targets[i].backend = h.backend
 	}
 	if *listen {
 		return perfServer(ctx, h, targets[0], con.log)
@@ -166,6 +170,9 @@ func perfTable(results []perfResult) string {
 			name += " (" + r.Device + ")"
 		}
 		lines := []string{caveat(r.Transport, r.Device)}
+		if r.Overflows > 0 {
+			lines = append(lines, fmt.Sprintf("At %d bytes, %s was full %d times, and TCP carried the bytes meanwhile.\n", r.Size, r.Transport, r.Overflows))
+		}
 		if r.ClientWaiting != "" {
 			lines = append(lines, "Waiting on the client: "+r.ClientWaiting+".\n",
 				"Waiting on the server: "+r.ServerWaiting+".\n")

@@ -20,13 +20,12 @@ func (o *perfOutput) checkPair(ctx context.Context, in inspector, targets, paths
 	o.Client = &client
 
 	target := targets[max(0, slices.IndexFunc(targets, func(e endpoint) bool { return e.only != conn.TCP }))]
-	control := target
-	in.transport = target.only
+	control, transport := target, target.only
 	if target.only == 0 {
 		// The checks must work, and say why, where RDMA does not.
-		control.only, in.transport = conn.TCP, conn.RDMA
+		control.only, transport = conn.TCP, conn.RDMA
 		if slices.ContainsFunc(paths, func(e endpoint) bool { return e.address == target.address && e.only == conn.SHM }) {
-			in.transport = conn.SHM
+			transport = conn.SHM
 		}
 	}
 	in.open = control.openControl
@@ -36,8 +35,8 @@ func (o *perfOutput) checkPair(ctx context.Context, in inspector, targets, paths
 	switch {
 	case err != nil:
 		o.Checks.add("server", failed, "%v", err)
-	case in.transport == conn.TCP:
-		o.Checks.add("devices", warning, "not checked, because every address has tcp://")
+	case transport != conn.RDMA:
+		o.Checks.add("devices", warning, "not checked, because %v uses none; give an rdma:// address", transport)
 	default:
 		found, m := in.run(ctx, target.address, "")
 		o.Checks, o.Measurements = append(o.Checks, found...), []measurements{m}

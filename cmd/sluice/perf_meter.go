@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -29,9 +28,9 @@ type step struct {
 	run  func(c *conn.Conn, label string, r *perfResult) error
 }
 
-// perfDialer tries RDMA anywhere. Only filler is sent, so it does not matter who holds the RDMA port.
+// perfDialer tries RDMA anywhere.
 func perfDialer() conn.Dialer {
-	d := conn.Dialer{FallbackDelay: 5 * time.Second}
+	var d conn.Dialer
 	d.RDMANets = []netip.Prefix{netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0")}
 	return d
 }
@@ -45,12 +44,10 @@ func findPaths(ctx context.Context, targets []endpoint) (paths []endpoint, failu
 				failures = errors.Join(failures, err)
 				continue
 			}
-			best := endpoint{address: e.address, only: c.Transport(), tiedOn: e.tiedOn}
-			if c.Info().Tied { // without which another user's shm, for one, is out of reach
-				best.tiedOn = cmp.Or(e.tiedOn, "tcp")
-			}
+			best := e
+			best.only = c.Transport()
 			_ = c.Close()
-			if c.Transport() == conn.TCP {
+			if best.only == conn.TCP {
 				failures = errors.Join(failures, fmt.Errorf("%s is reached only by %s", e.address, explain(c, e)))
 			} else {
 				paths = append(paths, best)
@@ -131,8 +128,9 @@ func (m meter) test(ctx context.Context, e endpoint, s step, r *perfResult) erro
 	}
 	err = s.run(c, fmt.Sprintf("%s, %d bytes", label, r.Size), r)
 	if info := c.Info(); err == nil && info.Switches > 0 {
-		return fmt.Errorf("the RDMA path failed, so the figures would be partly TCP's (%s); give an rdma:// address to see the failure itself", info.LastSwitch.Cause)
+		return fmt.Errorf("the connection changed its path, so the figures would be partly TCP's (%s: %s)", info.LastSwitch.Cause, info.LastSwitch.Detail)
 	}
+	r.Overflows += c.Stats().WindowStalls
 	return err
 }
 

@@ -3,10 +3,12 @@ package main
 import (
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"io"
 	"net"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -44,6 +46,10 @@ func TestPerf(t *testing.T) {
 		strings.Count(table, "client: "+never) != 1 || strings.Count(table, "server: "+never) != 1 {
 		t.Error(table)
 	}
+}
+
+func TestPerfSaysWhenTCPCarriedSomeBytes(t *testing.T) {
+	expectIn(t, perfTable([]perfResult{{Transport: "shm", Size: 64, Overflows: 3}}), "At 64 bytes, shm was full 3 times")
 }
 
 func TestPerfServerRefusesAndGoesOn(t *testing.T) {
@@ -99,18 +105,18 @@ func TestPerfOnTheNetworkSluiceThroughAProxy(t *testing.T) {
 	}
 }
 
-func TestPerfMeasuresABareAddressTied(t *testing.T) {
+func TestPerfMeasuresNoFallback(t *testing.T) {
 	if testenv.InVM() || runtime.GOOS != "linux" {
 		t.Skip("it dials shm")
 	}
 	paths := must[[]endpoint](t)(findPaths(t.Context(), []endpoint{{address: start(t, "perf", "--listen", "127.0.0.1:0")}}))
 	c := must[*conn.Conn](t)(paths[0].dial(t.Context(), perfDialer()))
 	defer c.Close()
-	if info := c.Info(); info.Path != conn.SHM || !info.Tied {
+	if info := c.Info(); info.Path != conn.SHM {
 		t.Errorf("%+v", info)
 	}
 	paths[0].address = listenTCP(t).Addr().String()
-	if _, err := paths[0].dial(t.Context(), perfDialer()); err == nil || !strings.Contains(err.Error(), "got tcp; no shm") {
+	if _, err := paths[0].dial(t.Context(), perfDialer()); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("a fallback would be measured as shm: %v", err)
 	}
 }

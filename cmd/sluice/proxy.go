@@ -24,7 +24,8 @@ pass through. Run one proxy beside the client, and one beside the server:
   sluice proxy tcp://127.0.0.1:6379 rdma://10.1.0.2:7000
   sluice proxy rdma://10.1.0.2:7000 tcp://127.0.0.1:6379
 
-On SIGINT or SIGTERM it closes every connection in order, and exits.
+It logs which transport the first connection gets. On SIGINT or SIGTERM it closes
+every connection in order, and exits.
 `
 
 // closeGrace is how long a stopping proxy waits for a peer to take the last
@@ -51,16 +52,15 @@ func proxy(ctx context.Context, args []string, con console) error {
 	if err != nil {
 		return err
 	}
-	var last atomic.Uint32
+	var explained atomic.Bool
 	return serve(ctx, l, math.MaxInt32, con.log, func(client *conn.Conn) error {
 		target, err := to.dial(ctx, conn.Dialer{})
 		if err != nil {
 			reset(client)
 			return err
 		}
-		current := uint32(target.Transport())
-		previous := last.Swap(current)
-		if current != previous {
+		// Asking has a connection join at once, which a short one does not gain by.
+		if !explained.Swap(true) {
 			fmt.Fprintf(con.log, "reaching %s by %s\n", to.address, explain(target, to))
 		}
 		return bridge(ctx, client, target)

@@ -59,7 +59,7 @@ func (m *measurements) text() string {
 	for _, r := range m.Calls {
 		fmt.Fprintf(&b, row, sizeName(r.Size), rate(r.Plain.Stream), rate(r.Plain.Read), rate(r.Buffer.Stream), rate(r.Buffer.Read))
 	}
-	return b.String() + caveat(m.Transport, m.Device)
+	return b.String() + caveat("rdma", m.Device)
 }
 
 // A reportFile is the Markdown to attach to a bug. The methods of a nil one do nothing.

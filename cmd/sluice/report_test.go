@@ -1,9 +1,13 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
+	"errors"
+	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -29,18 +33,37 @@ func expectInFile(t *testing.T, name string, parts ...string) string {
 func TestPerfReport(t *testing.T) {
 	t.Setenv("SLUICE_RDMA_TOS", "104")
 	t.Setenv("API_TOKEN", "hidden")
-	f, file := testenv.Current(), filepath.Join(t.TempDir(), "report.md")
-	address := start(t, "perf", "--listen", onFabric(f.AnyPort()))
-	code, out, log := sluice(t.Context(), "perf", "--json", "--report", file, "--time=1ms", "--sizes=8", onFabric(address))
-	var got perfOutput
-	if err := json.Unmarshal([]byte(out), &got); err != nil || code != 0 || len(got.Results) != 1 || got.Server == nil || len(got.Checks) != 2*len(trials) {
-		t.Fatalf("exit code %d, %v\n%s%s", code, err, out, log)
+	h, file := thisHost(), filepath.Join(t.TempDir(), "report.md")
+	if !testenv.InVM() {
+		h = hostOn(softProvider(t))
 	}
-	got.Checks.expect(t, "class", good, map[string]string{"rdma": "DSCP 26, tos 0x68) at the listener", "shm": "does not apply"}[f.Network])
+	log, served := new(sharedLog), make(chan error, 1)
+	go func() {
+		served <- perf(t.Context(), []string{"--listen", "rdma://" + testenv.RDMA().AnyPort()}, console{log, log}, h)
+	}()
+	t.Cleanup(func() { must[any](t)(nil, <-served) })
+	address := "rdma://" + log.await(t, `listening on (\S+) `)[1]
+	var out bytes.Buffer
+	err := perf(t.Context(), []string{"--json", "--report", file, "--time=1ms", "--sizes=8", address}, console{&out, io.Discard}, h)
+	var got perfOutput
+	if err := errors.Join(err, json.Unmarshal(out.Bytes(), &got)); err != nil || len(got.Results) != 1 || got.Server == nil || len(got.Checks) != 2*len(trials) {
+		t.Fatalf("%v\n%s", err, &out)
+	}
+	got.Checks.expect(t, "class", good, "DSCP 26, tos 0x68) at the listener")
 	text := expectInFile(t, file, "## The client's host", "## The server's host", `SLUICE_RDMA_TOS="104"`, "kernel ", "waiting ",
-		"ok    server key revoked", "server register 1 MiB", "buffer READ", "round trips", "nothing about an RDMA card")
+		"ok    server key revoked", "server register 1 MiB", "buffer READ", "round trips", "software RDMA")
 	if strings.Contains(text, "hidden") {
 		t.Error(text)
+	}
+}
+
+func TestSharedMemoryHasNoDeviceToCheck(t *testing.T) {
+	if testenv.InVM() || runtime.GOOS != "linux" {
+		t.Skip("it dials shm")
+	}
+	code, out, log := sluice(t.Context(), "perf", "--check", "--time=1ms", "--sizes=8", start(t, "perf", "--listen", "127.0.0.1:0"))
+	if expectIn(t, out, "The server's host", "not checked, because shm uses none"); code != 0 {
+		t.Errorf("exit code %d\n%s", code, log)
 	}
 }
 

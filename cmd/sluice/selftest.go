@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/rpc"
 )
 
@@ -28,7 +29,7 @@ func (d *diagnosis) selfTests(ctx context.Context, in inspector, ports []usableP
 	for _, p := range ports {
 		fmt.Fprintf(in.log, "testing %s on %s\n", p.name, p.addr)
 		detail, err := within(ctx, selfTestTimeout, func(ctx context.Context) (string, error) {
-			return selfTest(ctx, in.transport.String(), p)
+			return selfTest(ctx, in.host.backend, p)
 		})
 		if err != nil {
 			d.Checks.add(p.name+" self-test", failed, "%v", err)
@@ -42,7 +43,7 @@ func (d *diagnosis) selfTests(ctx context.Context, in inspector, ports []usableP
 
 // against returns an inspector whose server runs in this process, on addr.
 func (in inspector) against(addr netip.Addr) *inspector {
-	server := responder{in.host, addr, []conn.Transport{in.transport}}
+	server := responder{in.host, addr, []conn.Transport{conn.RDMA}}
 	in.local = addr
 	in.open = func(ctx context.Context) (io.ReadWriteCloser, netip.Addr, error) {
 		near, far := net.Pipe()
@@ -70,18 +71,21 @@ func (c localControl) Close() error {
 }
 
 // selfTest sends random bytes from a port's address to itself, and says what passed.
-func selfTest(ctx context.Context, network string, p usablePort) (string, error) {
+func selfTest(ctx context.Context, set backend.Set, p usablePort) (string, error) {
 	data := make([]byte, selfTestSize)
 	_, _ = rand.Read(data)
 	local := netip.AddrPortFrom(p.addr, 0)
 	dialer := conn.Dialer{LocalAddr: net.TCPAddrFromAddrPort(local)}
+	var lc conn.ListenConfig
+	backend.Inject(&dialer.Config, set)
+	backend.Inject(&lc.Config, set)
 	try := func(test func(l net.Listener, c net.Conn) error) error {
-		l, err := new(conn.ListenConfig).Listen(ctx, network, local.String())
+		l, err := lc.Listen(ctx, "rdma", local.String())
 		if err != nil {
 			return err
 		}
 		defer l.Close()
-		c, err := dialer.DialContext(ctx, network, l.Addr().String())
+		c, err := dialer.DialContext(ctx, "rdma", l.Addr().String())
 		if err != nil {
 			return err
 		}
@@ -121,11 +125,17 @@ func echoStream(l net.Listener, c *conn.Conn, data []byte) error {
 	if err != nil {
 		return err
 	}
-	err = errors.Join(<-errs, <-errs)
-	if err == nil && !bytes.Equal(got, data) {
+	switch err := errors.Join(<-errs, <-errs); {
+	case err != nil:
+		return err
+	case !bytes.Equal(got, data):
 		return errCorrupt
 	}
-	return err
+	// The stream itself would outlive a device that fails.
+	if info := c.Info(); info.Switches > 0 {
+		return fmt.Errorf("the RDMA path ended, and TCP took over (%s: %s)", info.LastSwitch.Cause, info.LastSwitch.Detail)
+	}
+	return nil
 }
 
 func echoCall(ctx context.Context, l net.Listener, c net.Conn, data []byte, trust bool) error {

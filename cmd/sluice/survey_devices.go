@@ -127,7 +127,7 @@ func (s *survey) checkDevice(ctx context.Context, h host, device probe.Device) (
 		about = "software RDMA, good for a trial and not for speed"
 	}
 	if device.Limits.IWARP {
-		about += "; iWARP is used only with the network \"rdma\" or SLUICE_TRANSPORTS=rdma, which does not affect other devices"
+		about += "; iWARP serves the networks \"sluice\" and \"rdma\", and \"tcp\" only with SLUICE_TRANSPORTS=rdma at both ends"
 	}
 	s.Checks.add(device.Name, good, "%s", about)
 	confines := remote.Confines(device.Limits)

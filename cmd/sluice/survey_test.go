@@ -11,17 +11,26 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/softqp"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-// shmProvider is what made-up devices are built on. They need no kernel device, so the
+// softProvider is what made-up devices are built on. They need no kernel device, so the
 // slow guest leaves them out.
-func shmProvider(t *testing.T) verbs.Provider {
+func softProvider(t *testing.T) verbs.Provider {
 	if runtime.GOOS != "linux" || testenv.InVM() {
-		t.Skip("the made-up device is built on shm")
+		t.Skip("the device is made up")
 	}
-	return must[verbs.Provider](t)(backend.Set{}.OpenSHM())
+	return softqp.New()
+}
+
+// hostOn is this host, with p for its devices.
+func hostOn(p verbs.Provider) host {
+	h := thisHost()
+	h.openRDMA = func() (verbs.Provider, error) { return p, nil }
+	h.backend = backend.Set{RDMA: p, Loopback: true}
+	return h
 }
 
 func (h host) write(t *testing.T, name, text string) {
@@ -31,19 +40,18 @@ func (h host) write(t *testing.T, name, text string) {
 	}
 }
 
-// healthyHost has one device, called shm, whose interface is ib0.
+// healthyHost has one device, whose interface is ib0.
 func healthyHost(t *testing.T, p verbs.Provider) host {
-	h := thisHost()
+	h := hostOn(p)
 	h.root = t.TempDir()
-	h.openRDMA = func() (verbs.Provider, error) { return p, nil }
 	h.lockLimit = func() (int64, bool) { return 8 << 20, true }
 	h.links = func() []netInterface {
 		return []netInterface{{name: "ib0", addrs: []netip.Prefix{netip.MustParsePrefix("10.1.2.3/16")}}}
 	}
-	for _, file := range []string{"sys/class/misc/rdma_cm", "dev/infiniband/uverbs0", "dev/infiniband/rdma_cm", "sys/class/infiniband/shm/device/net/ib0/dev_port"} {
+	for _, file := range []string{"sys/class/misc/rdma_cm", "dev/infiniband/uverbs0", "dev/infiniband/rdma_cm", "sys/class/infiniband/" + softqp.DeviceName + "/device/net/ib0/dev_port"} {
 		h.write(t, file, "0")
 	}
-	h.write(t, "sys/class/infiniband_verbs/uverbs0/ibdev", "shm")
+	h.write(t, "sys/class/infiniband_verbs/uverbs0/ibdev", softqp.DeviceName)
 	return h
 }
 
@@ -59,18 +67,18 @@ func (p unusable) Query(name string) (verbs.DeviceInfo, error) {
 }
 
 func TestDoctorGivesOnlyTheCauseOfAnUnusableDevice(t *testing.T) {
-	efa := faulty.Wrap(shmProvider(t), faulty.Profile{EditPort: func(p *verbs.PortInfo) { p.InfiniBand = true }})
+	efa := faulty.Wrap(softProvider(t), faulty.Profile{EditPort: func(p *verbs.PortInfo) { p.InfiniBand = true }})
 	h := healthyHost(t, unusable{efa, errors.New("it is an EFA")})
 	h.links = func() []netInterface { return nil }
 	d := diagnose(t.Context(), t, h)
-	d.expect(t, "shm", warning, "not used: it is an EFA")
+	d.expect(t, softqp.DeviceName, warning, "not used: it is an EFA")
 	if d.OK || strings.Contains(d.text(), "ib_ipoib") {
 		t.Error(d.text())
 	}
 }
 
 func TestDoctorSaysWhyADeviceIsNotListed(t *testing.T) {
-	h := healthyHost(t, shmProvider(t))
+	h := healthyHost(t, softProvider(t))
 	for _, name := range []string{"a", "b", "c"} {
 		h.write(t, "sys/class/infiniband/card_"+name+"/node_guid", "1")
 	}
@@ -97,7 +105,7 @@ func TestDoctorSaysWhyADeviceIsNotListed(t *testing.T) {
 }
 
 func TestDoctorFollowsABond(t *testing.T) {
-	h := healthyHost(t, shmProvider(t))
+	h := healthyHost(t, softProvider(t))
 	h.links = func() []netInterface {
 		return []netInterface{{name: "ib0"}, {name: "bond0", addrs: []netip.Prefix{netip.MustParsePrefix("10.7.0.1/24")}}}
 	}
@@ -111,13 +119,13 @@ func TestDoctorFollowsABond(t *testing.T) {
 }
 
 func TestDoctorOnTheSettingsOfACard(t *testing.T) {
-	h := healthyHost(t, faulty.Wrap(shmProvider(t), faulty.Devices["mlx5"]))
+	h := healthyHost(t, faulty.Wrap(softProvider(t), faulty.Devices["mlx5"]))
 	d := diagnose(t.Context(), t, h)
 	d.expect(t, "memlock", good, "about 105 connections of 68 KiB")
 	d.expect(t, "tos", warning, "set SLUICE_RDMA_TOS")
 	d.expect(t, "ordering", good, "relaxed")
 
-	h.write(t, "sys/kernel/config/rdma_cm/shm/ports/1/default_roce_tos", "96\n")
+	h.write(t, "sys/kernel/config/rdma_cm/"+softqp.DeviceName+"/ports/1/default_roce_tos", "96\n")
 	d = diagnose(t.Context(), t, h)
 	d.expect(t, "tos", good, "DSCP 24")
 
@@ -130,7 +138,7 @@ func TestDoctorOnTheSettingsOfACard(t *testing.T) {
 }
 
 func TestDoctorNamesEveryInvalidSetting(t *testing.T) {
-	h := healthyHost(t, shmProvider(t))
+	h := healthyHost(t, softProvider(t))
 	for _, v := range variables {
 		t.Setenv(v.name, "*")
 	}

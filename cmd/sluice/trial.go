@@ -223,9 +223,6 @@ func judgeClass(_ context.Context, p *player) error {
 	text := fmt.Sprintf("%s at the dialer and %s at the listener", describeClass(own.Class), describeClass(peer.Class))
 	link := cmp.Or(own.Interface, "INTERFACE")
 	switch {
-	case !p.conns[0].limits.Pins:
-		p.say("does not apply: shared memory has no wire")
-		return nil
 	case own.InfiniBand:
 		p.say("%s; the subnet manager turns the dialer's into a service level, which \"saquery -p\" shows", text)
 		return nil

@@ -119,7 +119,7 @@ func (p *player) forbid(ctx context.Context, o offer, why string) error {
 	if err := p.conns[0].tell(ctx, o); err != nil && !errors.Is(err, errLost) {
 		return err
 	}
-	// On shm it is polling that serves the READ.
+	// The witness disconnects once it has its answer.
 	if _, err := p.conns[o.Conn].receive(ctx); !errors.Is(err, errLost) {
 		return err
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
 const versionHelp = `Usage: sluice version [--json]
@@ -25,12 +27,10 @@ type build struct {
 	Wire     wireVersions `json:"wire"`
 }
 
-// wireVersions are those of docs/protocol.md, which a test holds them against.
+// wireVersions are those of docs/protocol.md. A test holds that of RPC against it.
 type wireVersions struct {
-	Stream   int `json:"stream"`
-	Messages int `json:"messages"`
-	SHM      int `json:"shm"`
-	RPC      int `json:"rpc"`
+	Connection int `json:"connection"`
+	RPC        int `json:"rpc"`
 }
 
 func thisBuild() build {
@@ -45,7 +45,7 @@ func thisBuild() build {
 func describeBuild(info *debug.BuildInfo) build {
 	b := build{
 		Version: cmp.Or(info.Main.Version, "(devel)"), Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH,
-		Wire: wireVersions{Stream: 1, Messages: 129, SHM: 1, RPC: 1},
+		Wire: wireVersions{Connection: wire.Version, RPC: 1},
 	}
 	for _, s := range info.Settings {
 		switch s.Key {
@@ -69,7 +69,7 @@ func (b build) text() string {
 		cgo = "with cgo"
 	}
 	return fact("sluice", b.Version) + fact("commit", commit) + fact("built", fmt.Sprintf("by %s for %s, %s", b.Go, b.Platform, cgo)) +
-		fact("wire", fmt.Sprintf("stream %d, messages %d, shm %d, rpc %d", b.Wire.Stream, b.Wire.Messages, b.Wire.SHM, b.Wire.RPC))
+		fact("wire", fmt.Sprintf("connection %d, rpc %d", b.Wire.Connection, b.Wire.RPC))
 }
 
 func version(args []string, con console) error {

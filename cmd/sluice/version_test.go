@@ -22,10 +22,6 @@ func TestVersion(t *testing.T) {
 	}
 }
 
-func TestWireVersionsAreTheDocumentedOnes(t *testing.T) {
-	wire := thisBuild().Wire
-	expectInFile(t, "../../docs/protocol.md",
-		fmt.Sprintf("speaks: %d for a stream, %d for [messages]", wire.Stream, wire.Messages),
-		fmt.Sprintf("| Layout version: %d |", wire.SHM),
-		fmt.Sprintf("| Newest version: %d |", wire.RPC))
+func TestRPCVersionIsTheDocumentedOne(t *testing.T) {
+	expectInFile(t, "../../docs/protocol.md", fmt.Sprintf("| Newest version: %d |", thisBuild().Wire.RPC))
 }
