@@ -44,28 +44,28 @@ func gauge(name, help string, labels ...string) metric {
 }
 
 var (
-	opened           = counter("connections_opened", "Connections dialled or accepted.", "transport")
+	opened           = counter("connections_opened", "Connections that have come under the transport. Each starts under tcp, and moves once it joins a fast path.", "transport")
 	open             = gauge("connections_open", "Connections that have not been closed.", "transport")
 	lost             = counter("connections_lost", "Connections that ended other than by a Close on either end. Zero for TCP.", "transport")
 	bytesRead        = counter("read_bytes", "Bytes read from connections.", "transport")
 	bytesWritten     = counter("written_bytes", "Bytes written to connections.", "transport")
-	messagesSent     = counter("messages_sent", "SENDs posted, with those that carry no bytes. Zero for TCP.", "transport")
-	messagesReceived = counter("messages_received", "SENDs received, with those that carry no bytes. Zero for TCP.", "transport")
-	creditStalls     = counter("credit_stalls", "Times that sending waited for the peer's library. Zero for TCP.", "transport")
-	windowStalls     = counter("window_stalls", "Writes that waited for the peer's application. Zero for TCP.", "transport")
-	registered       = gauge("registered_bytes", "Pool memory that connections hold. Zero for TCP.", "transport")
+	messagesSent     = counter("messages_sent", "SENDs posted, with those that carry no bytes. Only for RDMA.", "transport")
+	messagesReceived = counter("messages_received", "SENDs received, with those that carry no bytes. Only for RDMA.", "transport")
+	creditStalls     = counter("credit_stalls", "Times that a Write waited for room on the fast path.", "transport")
+	windowStalls     = counter("window_stalls", "Waits for room after which the Write went on over TCP.", "transport")
+	registered       = gauge("registered_bytes", "Pinned memory that connections hold. Only for RDMA.", "transport")
 
-	fallbacks        = counter("fallbacks", "Transports that dials passed over.", "reason")
-	onTCP            = gauge("connections_on_tcp", "Open connections that have lost their RDMA path, and go on over TCP. Other metrics count them under rdma.")
-	switches         = counter("path_switches", "Changes of a connection's path, from RDMA to TCP or back.", "cause")
-	refused          = counter("connections_refused", "Requests on RDMA and shared memory that listeners turned away.")
-	completionErrors = counter("completion_errors", "Failed work requests. Only the first of each connection counts.", "status")
+	fallbacks        = counter("fallbacks", "Transports that dialers passed over when they tried to join one.", "reason")
+	onTCP            = gauge("connections_on_tcp", "Open connections that have lost their fast path, and go on over TCP. Other metrics count them under that path.")
+	switches         = counter("path_switches", "Changes of a connection's path, from a fast path to TCP or back.", "cause")
+	refused          = counter("connections_refused", "Handshakes that listeners turned away.")
+	completionErrors = counter("completion_errors", "Failed work requests. Only the first of each path counts.", "status")
 
 	pinned        = gauge("pool_pinned_bytes", "Memory registered with RDMA devices.")
 	pinnedLimit   = gauge("pool_pinned_limit_bytes", "The limit on memory registered with RDMA devices.")
-	unpinned      = gauge("pool_unpinned_bytes", "Memory held for mempool.Get and for shared memory.")
+	unpinned      = gauge("pool_unpinned_bytes", "Memory held for mempool.Get.")
 	rings         = gauge("ring_bytes", "Resident memory of the shared-memory rings that this process writes.")
-	unpinnedLimit = gauge("pool_unpinned_limit_bytes", "The limit on memory held for mempool.Get and for shared memory.")
+	unpinnedLimit = gauge("pool_unpinned_limit_bytes", "The limit on memory held for mempool.Get.")
 	buffers       = gauge("pool_buffers", "Buffers on loan, with those of connections.")
 	poolRefusals  = counter("pool_refusals", "Requests for memory that could not be met.")
 )
@@ -77,7 +77,7 @@ var dialReasons = []conn.Reason{
 }
 
 // switchCauses are exported from zero as well.
-var switchCauses = []conn.SwitchCause{conn.PathFailed, conn.PathSilent, conn.PeerLeft, conn.PathRestored}
+var switchCauses = []conn.SwitchCause{conn.PathFailed, conn.PathSilent, conn.PeerLeft, conn.PathGivenUp, conn.PathRestored}
 
 // withZeros returns counts with an entry for each of keys.
 func withZeros[K comparable](counts map[K]uint64, keys []K) map[K]uint64 {
@@ -121,7 +121,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	for reason, n := range withZeros(totals.Fallbacks, dialReasons) {
 		send(fallbacks, float64(n), string(reason))
 	}
-	send(onTCP, float64(totals.Transports[conn.RDMA].OnTCP))
+	send(onTCP, float64(totals.Transports[conn.RDMA].OnTCP+totals.Transports[conn.SHM].OnTCP))
 	for cause, n := range withZeros(totals.Switches, switchCauses) {
 		send(switches, float64(n), string(cause))
 	}

@@ -85,6 +85,7 @@ func TestEveryFieldHasItsMetric(t *testing.T) {
 		"sluice_path_switches_total/path-failed":        22,
 		"sluice_path_switches_total/added-later":        23,
 		"sluice_path_switches_total/path-silent":        0,
+		"sluice_path_switches_total/path-given-up":      0,
 		"sluice_path_switches_total/peer-left":          0,
 		"sluice_path_switches_total/path-restored":      0,
 		"sluice_connections_refused_total":              13,
@@ -105,13 +106,20 @@ func TestEveryFieldHasItsMetric(t *testing.T) {
 	}
 }
 
+func TestLostPathsOfBothTransportsCount(t *testing.T) {
+	totals := conn.Totals{Transports: map[conn.Transport]conn.TransportTotals{conn.RDMA: {OnTCP: 1}, conn.SHM: {OnTCP: 2}}}
+	if got := scrape(t, collector{func() conn.Totals { return totals }, mempool.ReadStats})["sluice_connections_on_tcp"]; got != 3 {
+		t.Errorf("got %v, want 3", got)
+	}
+}
+
 func TestTrafficShows(t *testing.T) {
 	t.Setenv("SLUICE_TRANSPORTS", "")
 	transport, host, poolBytes := "tcp", "127.0.0.1", ""
 	if addr := os.Getenv("RDMA_ADDR"); addr != "" {
 		transport, host, poolBytes = "rdma", addr, "sluice_pool_pinned_bytes"
 	} else if runtime.GOOS == "linux" {
-		transport, poolBytes = "shm", "sluice_pool_unpinned_bytes"
+		transport, poolBytes = "shm", "sluice_ring_bytes"
 	}
 	check := func(err error) {
 		t.Helper()

@@ -106,7 +106,7 @@ func TestCallsAndStreamsShow(t *testing.T) {
 	}
 
 	byRead, byStream := 1<<20+0.0, 100.0
-	if p.network == "tcp" {
+	if p.network != "rdma" {
 		byRead, byStream = 0, byRead+byStream
 	}
 	for _, end := range []struct {
