@@ -48,7 +48,9 @@ func (c *connection) introduced(ctx context.Context, why motive) (offer wire.Off
 	err = c.besideRoute().try(why, func() error {
 		ctx, cancel := stepContext(ctx, why)
 		defer cancel()
-		offer, err = c.introduce(ctx)
+		if offer, err = c.introduce(ctx); errors.Is(err, errOtherServer) && c.stream.Socket().HungUp() {
+			return fmt.Errorf("%w: %w", syscall.ECONNREFUSED, stream.ErrEnded) // and its listener has taken the call along
+		}
 		return err
 	})
 	if err == nil {
@@ -102,7 +104,6 @@ func (c *connection) introduce(ctx context.Context) (offer wire.Offer, err error
 		return offer, err
 	}
 	defer side.Close()
-	_ = side.SetLinger(0) // which leaves no TIME_WAIT
 	defer context.AfterFunc(ctx, func() { _ = side.Close() })()
 
 	var sock socket.Socket
@@ -229,6 +230,10 @@ func (l *listener) takeCall(side *net.TCPConn, c *connection) {
 		idle := sock.Idle()
 		if sock.MarkArrived() {
 			break
+		}
+		if !idle && sock.Void() { // the dialer has given up
+			_ = side.Close()
+			return
 		}
 		if !idle || time.Since(start) > holdLimit {
 			l.mu.Lock()

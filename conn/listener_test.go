@@ -254,3 +254,25 @@ func TestDialCancelledAtEveryStage(t *testing.T) {
 		}
 	})
 }
+
+// A join may call the listener on TCP, and that call is never the program's.
+func TestJoinEndedAtEveryStageLeavesNothingToAccept(t *testing.T) {
+	onStacks(t, choosingStacks(racing), func(t *testing.T, s stack) {
+		l := s.listen(t)
+		for delay, joined := 10*time.Microsecond, false; !joined; delay += delay / 8 {
+			client, server := s.dial(t, l.Addr().String()), s.joining(lazily).accept(t, l)
+			wantMirrored(t, client, server, l.Addr().String())
+			time.Sleep(delay)
+			joined = conn.StatusOf(client).Info.Tied
+			noError(t, errors.Join(client.Close(), getLast(server, nil), server.Close()))
+		}
+		wantNothingToAccept(t, l)
+	})
+}
+
+func wantNothingToAccept(t *testing.T, l acceptor) {
+	t.Helper()
+	noError(t, l.SetDeadline(time.Now().Add(moment)))
+	wantTimeout(t, acceptError(l), "accept")
+	noError(t, l.SetDeadline(patience()))
+}

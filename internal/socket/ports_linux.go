@@ -74,9 +74,13 @@ func ReservePort(ipv4 bool) (port uint16, release func(), err error) {
 	return uint16(bound.(*unix.SockaddrInet6).Port), release, nil
 }
 
-// UseReserved is for a net.Dialer's Control.
+// UseReserved is for a net.Dialer's Control. The socket ends with a reset, even if its dial is
+// cancelled, and so leaves no TIME_WAIT.
 func UseReserved(raw syscall.RawConn) error {
-	return raw.Control(func(fd uintptr) { _ = allowReuse(int(fd)) }) // or else the bind fails
+	return raw.Control(func(fd uintptr) {
+		_ = allowReuse(int(fd)) // or else the bind fails
+		_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+	})
 }
 
 func allowReuse(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }

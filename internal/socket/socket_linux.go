@@ -232,6 +232,15 @@ func (s *Socket) HungUp() bool { return s.has(unix.POLLRDHUP) != 0 }
 // Idle reports whether the kernel has neither input nor its end.
 func (s *Socket) Idle() bool { return s.has(unix.POLLIN) == 0 }
 
+// Void reports whether the connection has failed, and left nothing to read.
+func (s *Socket) Void() bool {
+	unread := uint32(0)
+	return s.has(0)&unix.POLLERR != 0 && s.control(func(fd int) (err error) {
+		unread, err = unix.IoctlGetUint32(fd, unix.SIOCINQ)
+		return err
+	}) == nil && unread == 0
+}
+
 func (s *Socket) has(event int16) (events int16) {
 	if s.raw.Control(func(fd uintptr) { events = poll(fd, event) }) != nil {
 		return unix.POLLHUP

@@ -42,6 +42,7 @@ func (*Socket) Mark() error          { return errors.ErrUnsupported }
 func (*Socket) MarkArrived() bool    { return false }
 func (*Socket) HungUp() bool         { return false }
 func (*Socket) Idle() bool           { return true }
+func (*Socket) Void() bool           { return false }
 func (*Socket) Drained() bool        { return true }
 func (*Socket) Widen(int)            {}
 func (*Socket) InOwnNamespace() bool { return true }
