@@ -165,10 +165,13 @@ func (c *Conn) Close() error {
 	switch {
 	case unread:
 		_ = c.sock.TCP.SetLinger(0)
-	case linger != 0 && err == nil && w.offset > 0 && r.end == nil && !c.sock.Drained():
-		_ = c.sock.TCP.CloseWrite()
-		go c.outlast(linger)
-		return nil
+	case linger != 0 && err == nil && r.end == nil:
+		// The end goes first, or a record that arrives just now would put a reset in its place.
+		drained := w.offset == 0 || c.sock.Drained()
+		if _ = c.sock.TCP.CloseWrite(); !drained {
+			go c.outlast(linger)
+			return nil
+		}
 	}
 	if closeErr := c.sock.TCP.Close(); err == nil {
 		err = socket.Cause(closeErr)
