@@ -29,7 +29,7 @@ func TestSizesInEveryForm(t *testing.T) {
 			}
 		}
 		for _, st := range []Stats{c.Stats(), s.Stats()} {
-			reads := on.name == fabric.name
+			reads := on.reads()
 			if st.Calls != uint64(4*len(sizes)) || st.ReceivedByRead+st.ReceivedByStream != total || st.ReceivedByRead > 0 != reads || st.ReadOff == "" != reads {
 				t.Errorf("after %d bytes each way: %+v", total, st)
 			}

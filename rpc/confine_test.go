@@ -13,7 +13,7 @@ const exposedBodySize, exposedOffset, exposedSize = 512 << 10, 100<<10 + 1, 20 <
 
 // exposeReply has a server expose part of a reply. end returns when the call has ended.
 func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
-	s := fabric.serve(t, &ServerConfig{Config: readConfig()})
+	s := card.serve(t, &ServerConfig{Config: readConfig()})
 	s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) { return body, nil })
 	released := make(chan struct{})
 	if inPlace {
@@ -21,7 +21,7 @@ func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, 
 			return Response{Body: [][]byte{body}, Release: func() { close(released) }}, nil
 		})
 	}
-	p = rawConnect(t, s.address, featureRead)
+	p = s.rawConnect(t, featureRead)
 	p.call(1, "get", 0)
 	p.expect(kindReply)
 	o = p.obtain(1, exposedOffset, exposedSize)
@@ -35,7 +35,7 @@ func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, 
 // exposeRequest is like exposeReply for a client and its request.
 func exposeRequest(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {
 	ctx := patient(t)
-	c, p := rawAccept(t, ClientConfig{Config: readConfig()}, rawPreface(featureRead).opening())
+	c, p := card.rawAccept(t, ClientConfig{Config: readConfig()}, rawPreface(featureRead).opening())
 	var err error
 	returned := make(chan struct{})
 	go func() {
@@ -96,8 +96,8 @@ func TestReadIsConfined(t *testing.T) {
 					end()
 				case "from another connection":
 					// All connections of this process are on one device, with one set of keys.
-					s := fabric.serve(t, &ServerConfig{Config: readConfig()})
-					p = rawConnect(t, s.address, featureRead)
+					s := card.serve(t, &ServerConfig{Config: readConfig()})
+					p = s.rawConnect(t, featureRead)
 				}
 				got, err := p.read(addr, o.key, size)
 				if err == nil || !bytes.Equal(got, make([]byte, size)) {

@@ -13,7 +13,7 @@ import (
 // miss them. Each drives the state that triggers its mechanism, and not the clock.
 
 func TestCallsAreBatchedWhileCallersWake(t *testing.T) {
-	c, p := rawAccept(t, ClientConfig{}, rawPreface(0).opening())
+	c, p := fabric.rawAccept(t, ClientConfig{}, rawPreface(0).opening())
 	s, ctx := c.current.Load(), patient(t)
 	// This stands for a caller that has its reply and has not run yet.
 	s.woken.Add(1)

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/ed25519"
 	"crypto/tls"
@@ -38,21 +39,26 @@ type carrier struct {
 }
 
 var (
-	fabric = fabricWith(conn.Config{}, backend.Set{})
+	fabric = carrierOn(testenv.Current(), conn.Config{}, backend.Set{})
+	// card has READ: it is the fabric, or the software provider where that is shared memory.
+	card   = carrierOn(testenv.RDMA(), conn.Config{}, backend.Set{})
 	tcp    = carrier{"tcp", "tcp", "127.0.0.1:0", net.Listen, new(net.Dialer).DialContext}
 	secure = carrier{"tls", fabric.network, fabric.anyPort, listenTLS, dialTLS}
 )
 
-// fabricWith returns the fabric with the given settings, providers and pool. What
-// set leaves nil is the default, or the card model that the tests run on.
-func fabricWith(cfg conn.Config, set backend.Set) carrier {
+// carrierOn returns a fabric with the given settings, provider and pool. What set leaves nil is
+// the fabric's own.
+func carrierOn(f testenv.Fabric, cfg conn.Config, set backend.Set) carrier {
+	set.RDMA, set.Loopback = cmp.Or(set.RDMA, f.Backend().RDMA), f.Backend().Loopback
 	testenv.Inject(&cfg, set)
-	f := testenv.Current()
 	listen := func(network, address string) (net.Listener, error) {
 		return (&conn.ListenConfig{Config: cfg}).Listen(context.Background(), network, address)
 	}
 	return carrier{f.Name, f.Network, f.AnyPort(), listen, (&conn.Dialer{Config: cfg}).DialContext}
 }
+
+// reads reports whether large bodies go by READ.
+func (on carrier) reads() bool { return on.name == card.name }
 
 func (on carrier) listener(t testing.TB, address string) net.Listener {
 	t.Helper()
@@ -122,10 +128,12 @@ func dialTLS(ctx context.Context, network, address string) (net.Conn, error) {
 // onCarriers runs test on each carrier. The guest is slow, and adds nothing to
 // what the host shows of TCP and TLS.
 func onCarriers(t *testing.T, test func(*testing.T, carrier)) {
-	for _, on := range []carrier{fabric, tcp, secure} {
-		if on.name == fabric.name || !testenv.InVM() && !testenv.Modelled() {
-			t.Run(on.name, func(t *testing.T) { test(t, on) })
-		}
+	all := []carrier{fabric}
+	if !testenv.InVM() && !testenv.Modelled() {
+		all = append(all, card, tcp, secure)
+	}
+	for _, on := range all {
+		t.Run(on.name, func(t *testing.T) { test(t, on) })
 	}
 }
 

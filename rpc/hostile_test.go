@@ -53,7 +53,7 @@ type misdeed struct {
 func serveLimited(t *testing.T, stall time.Duration) *service {
 	cfg := ServerConfig{Config: readConfig(), MaxCalls: limitedCalls, MaxBytesInFlight: 2 << 20}
 	cfg.StallTimeout = stall
-	s := fabric.serve(t, &cfg)
+	s := card.serve(t, &cfg)
 	large := patterned(0, largeSize)
 	s.HandleFunc("small", func(context.Context, []byte) ([]byte, error) { return large[:chunkSize], nil })
 	s.HandleFunc("large", func(context.Context, []byte) ([]byte, error) { return large, nil })
@@ -68,7 +68,7 @@ func serveLimited(t *testing.T, stall time.Duration) *service {
 // suffer commits the misdeed, and checks that the server lets go of all that the
 // peer had.
 func (m misdeed) suffer(t *testing.T, s *service) {
-	p := rawConnect(t, s.address, m.features)
+	p := s.rawConnect(t, m.features)
 	session := s.session(t, p.c.LocalAddr())
 	m.commit(p)
 	select {
@@ -137,7 +137,7 @@ func TestHostileClientThatStalls(t *testing.T) {
 		}, "StallTimeout"},
 	}
 	s := serveLimited(t, stallTimeout())
-	good := fabric.fixedClient(t, s.address, readConfig())
+	good := card.fixedClient(t, s.address, readConfig())
 	// Between them, they ask the server to hold 300 MiB. It may queue one small
 	// reply for each call that it allows, in a buffer that is growing.
 	bound := liveHeap() + 3*limitedCalls*chunkSize
@@ -227,16 +227,13 @@ func TestHostileClientThatLies(t *testing.T) {
 		{"offer with READ off", 0, pulled(func(p *rawPeer, tag uint64) {
 			p.send(kindExpose, 0, tag, offer{size: largeSize}.encode())
 		}), "more of a body"},
-		{"offer with a false key", featureRead, pulled(func(p *rawPeer, tag uint64) {
-			p.send(kindExpose, 0, tag, offer{addr: 4096, size: largeSize}.encode())
-		}), ""}, // the reason is the device's
 		{"pull beyond the end", 0, pull(pullRequest{1, 1, largeSize}, 1), "beyond the end"},
 		{"pull at an offset that wraps", 0, pull(pullRequest{1, 1<<63 - 1, 2}, 1), "beyond the end"},
 		{"too many pulls", 0, pull(pullRequest{1, 0, largeSize}, 1000), "pulls open"},
 		{"release of nothing", featureRead, func(p *rawPeer) { p.send(kindRelease, 0, 1) }, "not exposed"},
 	}
 	s := serveLimited(t, testenv.Patience)
-	good := fabric.fixedClient(t, s.address, readConfig())
+	good := card.fixedClient(t, s.address, readConfig())
 	for _, m := range misdeeds {
 		t.Run(m.name, func(t *testing.T) {
 			defer boundAllocation(t, 24<<20)()
@@ -275,7 +272,7 @@ func TestHostileServer(t *testing.T) {
 	defer wg.Wait()
 	for _, tc := range cases {
 		test := func(t *testing.T) {
-			c, p := rawAccept(t, cfg, rawPreface(featureRead|featureZstd).opening())
+			c, p := card.rawAccept(t, cfg, rawPreface(featureRead|featureZstd).opening())
 			ctx, cancel := context.WithCancel(patient(t))
 			defer cancel()
 			returned := make(chan error, 1)
@@ -294,5 +291,15 @@ func TestHostileServer(t *testing.T) {
 			}
 		}
 		wg.Go(func() { t.Run(tc.name, test) })
+	}
+}
+
+// The READ costs the path, and the connection goes on.
+func TestOfferWithAFalseKeyIsPulledAgain(t *testing.T) {
+	p := serveLimited(t, testenv.Patience).rawConnect(t, featureRead)
+	p.call(1, "echo", largeSize)
+	p.send(kindExpose, 0, p.expectPull().tag, offer{addr: 4096, size: largeSize, epoch: p.path().Epoch()}.encode())
+	if release, again := p.expect(kindRelease), p.expect(kindPull); release.flags != 0 || again.flags != 0 {
+		t.Errorf("the release has the flags %#x, and the next pull %#x", release.flags, again.flags)
 	}
 }

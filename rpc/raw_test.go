@@ -7,7 +7,8 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/engine"
+	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -45,9 +46,9 @@ func rawHandshake(t testing.TB, c net.Conn, opening []byte) *rawPeer {
 	return p
 }
 
-func rawConnect(t testing.TB, address string, features uint8) *rawPeer {
+func (s *service) rawConnect(t testing.TB, features uint8) *rawPeer {
 	t.Helper()
-	return rawHandshake(t, fabric.connect(t, address), rawPreface(features).opening())
+	return rawHandshake(t, s.on.connect(t, s.address), rawPreface(features).opening())
 }
 
 // deaf returns a connection to a service on a pipe that has done the handshake, and reads no more.
@@ -63,16 +64,16 @@ func (s *service) deaf(t testing.TB) net.Conn {
 }
 
 // rawAccept returns a real client, and the peer that plays its server.
-func rawAccept(t testing.TB, cfg ClientConfig, opening []byte) (*Client, *rawPeer) {
+func (on carrier) rawAccept(t testing.TB, cfg ClientConfig, opening []byte) (*Client, *rawPeer) {
 	t.Helper()
-	l := fabric.listener(t, fabric.anyPort)
+	l := on.listener(t, on.anyPort)
 	accepted := make(chan net.Conn, 1)
 	go func() {
 		if c, err := l.Accept(); err == nil {
 			accepted <- c
 		}
 	}()
-	client := NewClient(fabric.connect(t, l.Addr().String()), &cfg)
+	client := NewClient(on.connect(t, l.Addr().String()), &cfg)
 	t.Cleanup(func() { _ = client.Close() })
 	return client, rawHandshake(t, await(t, accepted), opening)
 }
@@ -140,10 +141,10 @@ func (p *rawPeer) obtain(id uint64, offset int64, size int) offer {
 // read issues a READ. It returns its target even if it fails.
 func (p *rawPeer) read(addr uint64, key uint32, size int) ([]byte, error) {
 	p.t.Helper()
-	c, dst := engine.Of(p.c), make([]byte, size)
-	target, err := c.Memory().Target(dst)
-	must(p.t, err)
-	defer target.Release()
-	err = c.Fetch(context.Background(), dst, &target, engine.Range{Addr: addr, Key: key})
-	return dst, err
+	dst := make([]byte, size)
+	return dst, p.path().Move(context.Background(), rc.Read, []rc.Piece{{Local: dst, Addr: addr, Key: key}})
+}
+
+func (p *rawPeer) path() *rc.Path {
+	return stream.Of(p.c).Path().(*rc.Path)
 }

@@ -72,12 +72,12 @@ func TestReadCountersAndReasons(t *testing.T) {
 	if !testenv.ConfinesKeys() {
 		cases = append(cases,
 			testCase{name: "unconfined keys by default", want: byStream, clientOff: "TrustPeers", serverOff: "TrustPeers"},
-			testCase{name: "unconfined keys with one end trusting", client: on, want: byStream, clientOff: "the peer", serverOff: "TrustPeers"})
+			testCase{name: "unconfined keys with one end trusting", client: on, want: byStream, serverOff: "TrustPeers"})
 	}
 	for _, tc := range cases {
 		t.Run(tc.name, func(t *testing.T) {
-			s := fabric.serve(t, &ServerConfig{Config: tc.server})
-			nc := fabric.connect(t, s.address)
+			s := card.serve(t, &ServerConfig{Config: tc.server})
+			nc := card.connect(t, s.address)
 			if tc.wrapped {
 				nc = struct{ net.Conn }{nc}
 			}
@@ -135,7 +135,7 @@ func TestReadInPlace(t *testing.T) {
 				}
 				request, reply, store := list(shape.client), list(shape.client), list(shape.server)
 				ctx, size := patient(t), uint64(request.size())
-				s := fabric.serve(t, &ServerConfig{Config: readConfig()})
+				s := card.serve(t, &ServerConfig{Config: readConfig()})
 				released := make(chan struct{})
 				s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
 					err := req.Pull(0, store...)
@@ -145,7 +145,7 @@ func TestReadInPlace(t *testing.T) {
 					fillPattern(2, store...)
 					return Response{Body: store, Release: func() { close(released) }}, err
 				})
-				c := fabric.fixedClient(t, s.address, readConfig())
+				c := card.fixedClient(t, s.address, readConfig())
 				checkClient, checkServer := watchMoved(t, c), watchMoved(t, s)
 				fillPattern(1, request...)
 				got, err := c.CallBuffers(ctx, "swap", Message{Body: request}, reply)
@@ -164,8 +164,8 @@ func TestReadStreamsSmallBuffers(t *testing.T) {
 	const large, small = 256 << 10, 100
 	ctx, cfg := patient(t), readConfig()
 	cfg.Checksum = true
-	s := fabric.serve(t, &ServerConfig{Config: cfg})
-	c := fabric.fixedClient(t, s.address, cfg)
+	s := card.serve(t, &ServerConfig{Config: cfg})
+	c := card.fixedClient(t, s.address, cfg)
 	list := func() segments { return segments{make([]byte, large), make([]byte, small), make([]byte, large)} }
 	request, reply, check := list(), list(), watchMoved(t, c)
 	fillPattern(1, request...)
@@ -185,7 +185,7 @@ func TestReadBeyond4GiB(t *testing.T) {
 	)
 	ctx, cfg := patient(t), readConfig()
 	cfg.MaxBodySize = total
-	s := fabric.serve(t, &ServerConfig{Config: cfg})
+	s := card.serve(t, &ServerConfig{Config: cfg})
 	s.HandleBuffers("tail", func(_ context.Context, req *Request) (Response, error) {
 		b := make([]byte, size)
 		if err := req.Pull(total-size+1, b); CodeOf(err) != InvalidArgument {
@@ -197,7 +197,7 @@ func TestReadBeyond4GiB(t *testing.T) {
 		}
 		return Response{}, err
 	})
-	c := fabric.fixedClient(t, s.address, cfg)
+	c := card.fixedClient(t, s.address, cfg)
 	check := watchMoved(t, c)
 	_, err := c.CallBuffers(ctx, "tail", Message{Body: slices.Repeat([][]byte{patterned(0, unit)}, count)}, nil)
 	must(t, err)
@@ -207,11 +207,12 @@ func TestReadBeyond4GiB(t *testing.T) {
 // The name makes "make test" run it without the race detector too, at full size.
 func TestReadAllocatedGiB(t *testing.T) {
 	size := 1 << 30
+	on := fabric
 	if race.Enabled || testenv.InVM() || testing.Short() {
-		size = 8 << 20
+		size, on = 8<<20, card
 	}
 	ctx := patient(t)
-	s := fabric.serve(t, &ServerConfig{Config: readConfig()})
+	s := on.serve(t, &ServerConfig{Config: readConfig()})
 	s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
 		b := make([]byte, req.Size)
 		err := req.Pull(0, b)
@@ -221,27 +222,31 @@ func TestReadAllocatedGiB(t *testing.T) {
 		fillPattern(2, b)
 		return Response{Body: [][]byte{b}}, err
 	})
-	c := fabric.fixedClient(t, s.address, readConfig())
+	c := on.fixedClient(t, s.address, readConfig())
 	body, check := [][]byte{patterned(1, size)}, watchMoved(t, c)
 	got, err := c.CallBuffers(ctx, "swap", Message{Body: body}, body)
 	if err != nil || got.Size != int64(size) || !holdsPattern(2, body...) {
 		t.Fatalf("the reply of %d bytes is wrong: %v", got.Size, err)
 	}
-	check(moved{uint64(size), 0, uint64(size), 0})
+	if n := uint64(size); on.reads() {
+		check(moved{n, 0, n, 0})
+	} else {
+		check(moved{0, n, 0, n})
+	}
 }
 
 func TestReadUnderMemlockLimit(t *testing.T) {
 	const childEnv, lockLimit = "SLUICE_TEST_MEMLOCK_CHILD", 8 << 20
 	if !testenv.InVM() {
-		t.Skip("shm locks no memory")
+		t.Skip("only a real device locks memory")
 	}
 	if os.Getenv(childEnv) != "" {
 		if limit, limited := pool.LockLimit(); os.Geteuid() == 0 || !limited || limit != lockLimit {
 			t.Fatalf("the child is user %d, and may lock %d bytes", os.Geteuid(), limit)
 		}
 		const size = 64 << 20
-		s := fabric.serve(t, &ServerConfig{Config: readConfig()})
-		c := fabric.fixedClient(t, s.address, readConfig())
+		s := card.serve(t, &ServerConfig{Config: readConfig()})
+		c := card.fixedClient(t, s.address, readConfig())
 		mustEcho(t, c, size)
 		if stats := c.Stats(); min(stats.SentByRead, stats.ReceivedByRead) <= size/2 {
 			t.Fatalf("too little went by READ: %+v", stats)
@@ -297,9 +302,9 @@ func TestReadCancelledAtAnyMoment(t *testing.T) {
 	for name, cfg := range map[string]Config{"READ": readConfig(), "stream": {ReadThreshold: -1}} {
 		t.Run(name, func(t *testing.T) {
 			ctx := patient(t)
-			s := fabric.serve(t, &ServerConfig{Config: cfg})
+			s := card.serve(t, &ServerConfig{Config: cfg})
 			handleCopy(t, s, size)
-			c := fabric.fixedClient(t, s.address, cfg)
+			c := card.fixedClient(t, s.address, cfg)
 			var cancelled atomic.Int32
 			caller := func(seed byte, buffers bool, request, reply []byte) {
 				var whole time.Duration
@@ -367,10 +372,9 @@ func TestReadBothWaysOnTinyPool(t *testing.T) {
 			// Two nodes, each with a pool that its server and its client share.
 			var nodes [2]carrier
 			var addresses [2]string
-			// shm itself needs no pool for a body, so a card stands in front of it.
-			card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices["mlx5"])
+			device := faulty.Wrap(testenv.RDMA().Provider(t), faulty.Devices["mlx5"])
 			for i := range nodes {
-				nodes[i] = fabricWith(conn.Config{}, backend.Set{SHM: card, Pool: testenv.NewPool(t, limit)})
+				nodes[i] = carrierOn(testenv.RDMA(), conn.Config{}, backend.Set{RDMA: device, Pool: testenv.NewPool(t, limit)})
 				addresses[i] = nodes[i].serve(t, &ServerConfig{Config: readConfig()}).address
 			}
 			clients := []*Client{

@@ -16,7 +16,7 @@ func TestReadOnlyMemoryGoesByRead(t *testing.T) {
 	must(t, syscall.Mprotect(body, syscall.PROT_READ))
 	for _, trust := range []bool{!testenv.ConfinesKeys(), true} {
 		cfg := Config{TrustPeers: trust}
-		c := fabric.fixedClient(t, fabric.serve(t, &ServerConfig{Config: cfg}).address, cfg)
+		c := card.fixedClient(t, card.serve(t, &ServerConfig{Config: cfg}).address, cfg)
 		reply, check := make([]byte, size), watchMoved(t, c)
 		if _, err := c.CallBuffers(patient(t), "echo", Message{Body: [][]byte{body}}, [][]byte{reply}); err != nil || !holdsPattern(1, reply) {
 			t.Fatalf("the reply is wrong: %v", err)

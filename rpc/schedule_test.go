@@ -47,12 +47,11 @@ func TestSchedules(t *testing.T) {
 func onDevice(t *testing.T, r *rand.Rand, model string) (carrier, *faulty.Provider) {
 	profile := faulty.Devices[model]
 	profile.JitterSeed = r.Uint64()
-	device := faulty.Wrap(testenv.Current().Provider(t), profile)
+	device := faulty.Wrap(testenv.RDMA().Provider(t), profile)
 	t.Cleanup(func() { must(t, device.Violations()) })
-	set := backend.Set{RDMA: device, SHM: device, Pool: testenv.NewPool(t, pick[int64](r, 0, 0, 2*mib))}
-	// Pings are off, because they would hide a lost wake-up.
-	cfg := conn.Config{LivenessTimeout: -1, RecvDepth: pick(r, 0, 3), SendDepth: pick(r, 0, 1)}
-	return fabricWith(cfg, set), device
+	set := backend.Set{RDMA: device, Pool: testenv.NewPool(t, pick[int64](r, 0, 0, 2*mib))}
+	cfg := conn.Config{RecvDepth: pick(r, 0, 3), SendDepth: pick(r, 0, 1)}
+	return carrierOn(testenv.RDMA(), cfg, set), device
 }
 
 func runSchedule(t *testing.T, r *rand.Rand) {

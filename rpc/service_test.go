@@ -100,11 +100,11 @@ func TestAuthenticate(t *testing.T) {
 }
 
 func TestMaxConnectionsKeepsReadOn(t *testing.T) {
-	s := fabric.serve(t, &ServerConfig{Config: readConfig(), MaxConnections: 1})
-	cfg := &ClientConfig{Config: readConfig(), Dial: fabric.dial}
+	s := card.serve(t, &ServerConfig{Config: readConfig(), MaxConnections: 1})
+	cfg := &ClientConfig{Config: readConfig(), Dial: card.dial}
 	c := s.client(t, cfg)
 	mustEcho(t, c, 300*kib)
-	_, err := Dial(patient(t), fabric.network, s.address, cfg)
+	_, err := Dial(patient(t), card.network, s.address, cfg)
 	wantError(t, err, Unavailable, notSent, "MaxConnections of 1")
 	if st := s.Stats(); st.Connections != 1 || st.ReadOff != "" || st.ReceivedByRead != 300*kib {
 		t.Errorf("at its limit, the server has %+v", st)

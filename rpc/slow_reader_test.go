@@ -7,15 +7,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 // readSlowly asks for far more replies than any buffer holds. For three StallTimeouts it reads
-// less of them in each than the server writes at once, and must then get all the rest.
-func readSlowly(t *testing.T, on carrier) {
-	const calls, size, pauses = 256, 12 * kib, 120
+// only size bytes at a time, and must then get all the rest.
+func readSlowly(t *testing.T, on carrier, size int64) {
+	const calls, pauses = 256, 120
 	s := on.serve(t, &ServerConfig{Config: Config{StallTimeout: stallTimeout()}})
 	c := on.connect(t, s.address)
 	defer c.Close()
@@ -49,11 +47,14 @@ func TestSlowReaderIsNotStalled(t *testing.T) {
 	if testenv.InVM() || testenv.Modelled() {
 		t.Skip("it takes seconds, and does not depend on the device")
 	}
+	t.Parallel()
+	// A writer that has overflowed to TCP sees nothing until the ring before that has been read.
 	var wg sync.WaitGroup
 	defer wg.Wait()
-	// A fast path tells the writer of room in steps, which are a share of its window.
-	narrow := fabricWith(conn.Config{WindowSize: 512 * kib}, backend.Set{})
-	for _, on := range []carrier{pipe(), tcp, narrow} {
-		wg.Go(func() { t.Run(on.name, func(t *testing.T) { readSlowly(t, on) }) })
+	for _, tc := range []struct {
+		on   carrier
+		size int64
+	}{{pipe(), 12 * kib}, {tcp, 12 * kib}, {fabric, 48 * kib}} {
+		wg.Go(func() { t.Run(tc.on.name, func(t *testing.T) { readSlowly(t, tc.on, tc.size) }) })
 	}
 }

@@ -11,17 +11,17 @@ import (
 
 func TestSteadyLoadMakesNoSlowVerb(t *testing.T) {
 	if testenv.InVM() || testenv.Modelled() {
-		t.Skip("it brings its own card models, on shm")
+		t.Skip("it brings its own card models")
 	}
 	const size = 2*mib + 300*kib
 	for _, name := range []string{"mlx5", "bnxt_re", "mana"} {
 		t.Run(name, func(t *testing.T) {
-			card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices[name])
-			on := fabricWith(conn.Config{}, backend.Set{SHM: card, Pool: testenv.NewPool(t, 0)})
+			device := faulty.Wrap(testenv.RDMA().Provider(t), faulty.Devices[name])
+			on := carrierOn(testenv.RDMA(), conn.Config{}, backend.Set{RDMA: device, Pool: testenv.NewPool(t, 0)})
 			c := on.fixedClient(t, on.serve(t, nil).address, Config{})
 			ctx := patient(t)
 			buffers := [][]byte{pooledBuffer(t, size), registeredBuffer(t, size), heapBuffer(t, size)}
-			testenv.ExpectNoSlowVerbs(t, card, func() {
+			testenv.ExpectNoSlowVerbs(t, device, func() {
 				mustEcho(t, c, 64)
 				mustEcho(t, c, size)
 				for _, b := range buffers {

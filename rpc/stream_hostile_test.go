@@ -48,7 +48,7 @@ func TestStreamHostileClient(t *testing.T) {
 func TestStreamHostileServer(t *testing.T) {
 	for _, m := range streamLies {
 		t.Run(m.name, func(t *testing.T) {
-			c, p := rawAccept(t, ClientConfig{}, rawPreface(0).opening())
+			c, p := fabric.rawAccept(t, ClientConfig{}, rawPreface(0).opening())
 			st := openStream(patient(t), t, c, "s")
 			m.commit(p)
 			await(t, st.loans.Done())
@@ -116,7 +116,7 @@ func TestStreamClientThatIgnoresMaxBodySize(t *testing.T) {
 		ended <- err
 		return err
 	})
-	p := rawConnect(t, s.address, 0)
+	p := s.rawConnect(t, 0)
 	p.openStream(1, "sink")
 	p.write(rawMessage(kindMessage, 0, 1, message{size: 101, inline: make([]byte, 101)}))
 	wantError(t, await(t, ended), ResourceExhausted, sent, "MaxBodySize is 100")
@@ -125,7 +125,7 @@ func TestStreamClientThatIgnoresMaxBodySize(t *testing.T) {
 func TestStreamIDCanBeUsedAgain(t *testing.T) {
 	s := fabric.serve(t, nil)
 	s.HandleStream("echo-stream", echoStream)
-	p := rawConnect(t, s.address, 0)
+	p := s.rawConnect(t, 0)
 	for range 2 {
 		p.openStream(1, "echo-stream")
 		p.write(rawMessage(kindMessage, 0, 1, message{}))

@@ -249,7 +249,7 @@ func TestStreamBufferForm(t *testing.T) {
 			wantError(t, ends[0].SendBuffers(Message{Header: make([]byte, maxMessageHeader+1)}), ResourceExhausted, notSent, "header")
 		}
 		for _, stats := range []Stats{c.Stats(), s.Stats()} {
-			if byRead := stats.ReceivedByRead > 3*large/2; byRead != (on.name == fabric.name) {
+			if byRead := stats.ReceivedByRead > 3*large/2; byRead != on.reads() {
 				t.Errorf("%+v", stats)
 			}
 		}
