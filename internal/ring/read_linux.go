@@ -79,7 +79,7 @@ func (r *Ring) takeRecord(offset uint64) bool {
 	header, position := in.peek()
 	size := uint32(header)
 	in.position = position
-	if header == 0 || uint32(header>>32) != uint32(offset) {
+	if header == 0 || uint32(header>>32) != uint32(offset) && size != 0 {
 		return false
 	}
 	if size == 0 || size > maxRecord || position+2*headerSize+padded(size) > ringSize {
