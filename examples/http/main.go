@@ -4,6 +4,11 @@
 //
 //	go run ./examples/http
 //	go run ./examples/http -network rdma -host 10.1.0.5
+//
+// With -debug it goes on until it is interrupted, and serves a page that lists the
+// connections and can move them to TCP and back:
+//
+//	go run ./examples/http -debug 127.0.0.1:6060
 package main
 
 import (
@@ -21,8 +26,13 @@ func main() {
 	var s site
 	flag.StringVar(&s.network, "network", "tcp", `"tcp" lets Sluice choose; "rdma" or "shm" demands that transport`)
 	flag.StringVar(&s.host, "host", "127.0.0.1", "a local address to listen on")
+	debugAddr := flag.String("debug", "", "an `address` for the debug page, which only operators should be able to reach")
 	flag.Parse()
-	if err := run(context.Background(), s, os.Stdout); err != nil {
+	err := run(context.Background(), s, os.Stdout)
+	if err == nil && *debugAddr != "" {
+		err = watch(context.Background(), s, *debugAddr, os.Stdout)
+	}
+	if err != nil {
 		log.Fatal("http: ", err)
 	}
 }

@@ -60,7 +60,8 @@ func (s site) transport(config *tls.Config) *http.Transport {
 
 type connKey struct{}
 
-// transportOf tells a handler what carried its request.
+// transportOf tells a handler which transport its connection has. Asking has a client on this host
+// join at once, so a server with many short connections should use [conn.Connections] instead.
 func transportOf(r *http.Request) conn.Transport {
 	c, _ := r.Context().Value(connKey{}).(net.Conn)
 	if secured, ok := c.(*tls.Conn); ok {

@@ -40,6 +40,7 @@ func tunnel(ctx context.Context, s site) (string, error) {
 	}
 	defer c.Close()
 	defer context.AfterFunc(ctx, func() { c.Close() })()
+	transport := transportOfConn(c) // after its close, a short connection could only say TCP
 
 	if _, err := fmt.Fprintf(c, "GET / HTTP/1.1\r\nHost: %s\r\nConnection: Upgrade\r\nUpgrade: %s\r\n\r\n", proxyAddr, protocol); err != nil {
 		return "", err
@@ -68,7 +69,7 @@ func tunnel(ctx context.Context, s site) (string, error) {
 		return "", fmt.Errorf("the %d bytes that followed the half-close are not the %d that were sent", len(got), len(body))
 	}
 	return fmt.Sprintf("ReverseProxy over %v, then %s: verified %d KiB that came back after a half-close.",
-		transportOfConn(c), reply.Header.Get(transportHeader), len(got)>>10), nil
+		transport, reply.Header.Get(transportHeader), len(got)>>10), nil
 }
 
 func upgrade(w http.ResponseWriter, r *http.Request) {
