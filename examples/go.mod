@@ -8,6 +8,7 @@ require (
 	github.com/sluice-rdma/sluice v0.0.0
 	go.opentelemetry.io/otel v1.45.0
 	go.opentelemetry.io/otel/trace v1.45.0
+	golang.org/x/sys v0.50.0
 	google.golang.org/protobuf v1.36.12
 )
 
@@ -47,7 +48,6 @@ require (
 	github.com/hashicorp/raft v1.7.3
 	github.com/klauspost/compress v1.20.5 // indirect
 	go.uber.org/atomic v1.12.0
-	golang.org/x/sys v0.50.0 // indirect
 	google.golang.org/grpc v1.85.0
 )
 

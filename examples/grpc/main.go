@@ -1,6 +1,6 @@
 // Grpc runs a gRPC server and client on Sluice, with a unary and a streaming call.
-// It uses gRPC's own health service, so it needs no generated code. Only
-// conn.Listen and the dialer in newClient differ from a program on TCP.
+// It uses gRPC's own health service, so it needs no generated code. Only the
+// listener in serve and the dialer in newClient differ from a program on TCP.
 //
 //	go run ./examples/grpc
 //	go run ./examples/grpc -network rdma -host 10.1.0.5
@@ -36,9 +36,14 @@ func main() {
 	}
 }
 
+// keepaliveTimeout is gRPC's default for the Timeout of its keepalive parameters, which is what
+// it would set TCP_USER_TIMEOUT to. Change them together.
+const keepaliveTimeout = 20 * time.Second
+
 // serve starts server on a free port. stop returns what ended it.
 func serve(server *grpc.Server, network, host string) (addr string, stop func() error, err error) {
-	l, err := conn.Listen(network, net.JoinHostPort(host, "0"))
+	lc := conn.ListenConfig{Control: setUserTimeout}
+	l, err := lc.Listen(context.Background(), network, net.JoinHostPort(host, "0"))
 	if err != nil {
 		return "", nil, err
 	}
@@ -50,8 +55,9 @@ func serve(server *grpc.Server, network, host string) (addr string, stop func() 
 // newClient makes a client that dials with Sluice. gRPC hides its connections, so
 // the dialer is the place to learn their transport: it shows each to dialled.
 func newClient(network, addr string, dialled func(net.Conn), opts ...grpc.DialOption) (*grpc.ClientConn, error) {
+	d := conn.Dialer{Control: setUserTimeout}
 	dial := func(ctx context.Context, addr string) (net.Conn, error) {
-		c, err := conn.DialContext(ctx, network, addr)
+		c, err := d.DialContext(ctx, network, addr)
 		if err == nil {
 			dialled(c)
 		}
@@ -104,7 +110,8 @@ func run(ctx context.Context, network, host string, out io.Writer) (err error) {
 	return nil
 }
 
-// transportOf also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
+// transportOf has a connection join its fast path now, as it would by itself once it is busy.
+// It also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
 func transportOf(c net.Conn) conn.Transport {
 	if own, ok := c.(*conn.Conn); ok {
 		return own.Transport()
