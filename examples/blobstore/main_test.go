@@ -165,8 +165,8 @@ func TestObjectFarLargerThanTheBudget(t *testing.T) {
 			t.Fatalf("%s: %v\n%s", args[0], err, report)
 		}
 		how := regexp.MustCompile(`(?s)20\.0 MiB of 40\.0 MiB \(49%\).*done: 40\.0 MiB.* (\d+) bytes went by READ`).FindSubmatch(report)
-		if how == nil || f.network != "tcp" && string(how[1]) == "0" {
-			t.Fatalf("%s shows no progress, or no READ:\n%s", args[0], report)
+		if how == nil || (f.network == "rdma") == (string(how[1]) == "0") {
+			t.Fatalf("%s shows no progress, or READ is not used on RDMA alone:\n%s", args[0], report)
 		}
 		t.Logf("%s: %s of %d bytes by READ", args[0], how[1], len(data))
 	}

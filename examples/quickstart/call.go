@@ -17,8 +17,8 @@ const (
 	bodySize   = 4 << 20
 )
 
-// largeCall sends a body in the buffer form, and checks its echo. Each end pulls
-// the body straight out of the other's pool buffer.
+// largeCall sends a body in the buffer form, and checks its echo. On RDMA, each end
+// pulls the body straight out of the other's pool buffer.
 func largeCall(network, addr string) (stats rpc.Stats, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()

@@ -1,6 +1,6 @@
 // Quickstart starts a server in a second process, exchanges checked data with
 // it over Sluice and over plain TCP, and prints how each did. Then it makes one
-// large RPC, whose body is pulled by RDMA READ.
+// large RPC, whose body is pulled by READ on RDMA, and otherwise streamed.
 //
 //	go run ./examples/quickstart
 //
@@ -76,6 +76,9 @@ func runClient() (err error) {
 	tcp.print("Go's TCP")
 	fmt.Printf("%-14s %17.1fx %17.1fx\n", "Speed-up", tcp.roundTrip/sluice.roundTrip, sluice.throughput/tcp.throughput)
 	fmt.Printf("\nVerified %d bytes. The figures include the checks; ./bench measures with more care.\n", sluice.verified+tcp.verified)
+	if own, ok := sluiceConn.(*conn.Conn); ok && own.Info().Switches > 0 {
+		fmt.Printf("TCP carried a part of Sluice's bytes, because the path changed: %v.\n", own.Info().LastSwitch)
+	}
 
 	stats, err := largeCall(*network, server.rpcAddr)
 	if err != nil {
@@ -89,7 +92,8 @@ func (r result) print(name string) {
 	fmt.Printf("%-14s %15.2f µs %13.0f MB/s\n", name, r.roundTrip*1e6, r.throughput/1e6)
 }
 
-// transportOf also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
+// transportOf has a connection join its fast path now, as it would by itself once it is busy.
+// It also takes package net's own types, which SLUICE_TRANSPORTS=off gives.
 func transportOf(c net.Conn) conn.Transport {
 	if own, ok := c.(*conn.Conn); ok {
 		return own.Transport()

@@ -50,7 +50,7 @@ func TestQuickstart(t *testing.T) {
 		t.Fatalf("error %v, output:\n%s", err, out)
 	}
 	call := `8388608 bytes moved by READ, and 0 by stream`
-	if transport == "tcp" || os.Getenv("VM_FABRIC") == "siw" {
+	if transport != "rdma" || os.Getenv("VM_FABRIC") == "siw" {
 		call = ` 0 bytes moved by READ, and 8388608 by stream\.\nREAD is off: \w`
 	}
 	for _, want := range []string{

@@ -56,9 +56,10 @@ func run(ctx context.Context, s settings, out io.Writer) (err error) {
 		}
 		fmt.Fprintln(out, summary)
 	}
+	// A connection starts on TCP, and a quiet one stays there.
 	totals := conn.ReadTotals().Transports
 	for _, transport := range []conn.Transport{conn.RDMA, conn.SHM, conn.TCP} {
-		if sum := totals[transport]; sum.Opened > 0 {
+		if sum := totals[transport]; sum.BytesWritten >= 1<<10 {
 			fmt.Fprintf(out, "Sent %d KiB over %v.\n", sum.BytesWritten>>10, transport)
 		}
 	}
