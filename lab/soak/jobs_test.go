@@ -9,6 +9,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -16,10 +17,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/faulty"
-	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
-	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/rpc"
 )
 
@@ -27,12 +25,11 @@ import (
 type world struct {
 	checked     atomic.Int64 // first for alignment
 	fabric      testenv.Fabric
-	provider    verbs.Provider
 	echo, calls string
 	stream      net.Conn
 	client      *rpc.Client
 	noise       []byte
-	tied        *tiedWorld
+	shaky       *shakyWorld
 }
 
 var rpcConfig = rpc.Config{Checksum: true, TrustPeers: true, StallTimeout: testenv.Patience}
@@ -43,10 +40,10 @@ func newWorld(t *testing.T) *world {
 			t.Fatal(err)
 		}
 	}
-	w := &world{fabric: testenv.Current(), provider: testenv.Current().Provider(t), noise: make([]byte, 4<<20)}
+	w := &world{fabric: testenv.Current(), noise: make([]byte, 4<<20)}
 	_, _ = rand.NewChaCha8([32]byte{}).Read(w.noise)
 	listen := func(address *string) net.Listener {
-		l, err := conn.Listen(w.fabric.Network, w.fabric.AnyPort())
+		l, err := (&conn.ListenConfig{Config: w.config()}).Listen(t.Context(), "sluice", w.fabric.AnyPort())
 		must(err)
 		t.Cleanup(func() { _ = l.Close() })
 		*address = l.Addr().String()
@@ -56,13 +53,28 @@ func newWorld(t *testing.T) *world {
 	server := rpc.NewServer(&rpc.ServerConfig{Config: rpcConfig})
 	server.HandleFunc("echo", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
 	go server.Serve(listen(&w.calls)) //nolint:errcheck // its failure fails the calls
+	dialer := conn.Dialer{Config: w.config()}
 	var streamErr, clientErr error
-	w.stream, streamErr = conn.Dial(w.fabric.Network, w.echo)
-	w.client, clientErr = rpc.Dial(t.Context(), w.fabric.Network, w.calls, &rpc.ClientConfig{Config: rpcConfig})
+	w.stream, streamErr = dialer.Dial(w.fabric.Network, w.echo)
+	w.client, clientErr = rpc.Dial(t.Context(), w.fabric.Network, w.calls, &rpc.ClientConfig{Config: rpcConfig, Dial: dialer.DialContext})
 	must(errors.Join(streamErr, clientErr))
 	t.Cleanup(func() { must(errors.Join(w.stream.Close(), w.client.Close(), server.Close())) })
-	w.tied = newTiedWorld(t, w)
+	w.shaky = newShakyWorld(t, w)
 	return w
+}
+
+// config allows the fabric and TCP.
+func (w *world) config() conn.Config {
+	if w.fabric.Network == "shm" {
+		return conn.Config{Transports: []conn.Transport{conn.SHM, conn.TCP}}
+	}
+	return onRDMA(w.fabric.Backend())
+}
+
+func onRDMA(set backend.Set) conn.Config {
+	cfg := conn.Config{Transports: []conn.Transport{conn.RDMA, conn.TCP}, RDMANets: []netip.Prefix{netip.MustParsePrefix(testenv.RDMA().Host + "/32")}}
+	backend.Inject(&cfg, set)
+	return cfg
 }
 
 func echoAll(l net.Listener) {
@@ -105,6 +117,9 @@ func (w *world) roundTrip(r *rand.Rand, c net.Conn) error {
 		}
 		written <- err
 	}()
+	if r.IntN(20) == 0 { // which has the echo overflow to TCP
+		time.Sleep(10 * time.Millisecond)
+	}
 	got := make([]byte, len(sent))
 	n, err := io.ReadFull(c, got)
 	return errors.Join(err, <-written, w.check(got[:n], sent))
@@ -112,9 +127,15 @@ func (w *world) roundTrip(r *rand.Rand, c net.Conn) error {
 
 func (w *world) useLastingStream(r *rand.Rand) error { return w.roundTrip(r, w.stream) }
 
+// dial gives a connection that has joined, or one that joins when it is busy.
+func (w *world) dial(r *rand.Rand, address string) (net.Conn, error) {
+	d := conn.Dialer{Config: w.config()}
+	d.RecvDepth, d.SendDepth = 3+r.IntN(20), 1+r.IntN(20)
+	return d.Dial([]string{w.fabric.Network, "tcp", "sluice"}[r.IntN(3)], address)
+}
+
 func (w *world) churn(r *rand.Rand) error {
-	d := conn.Dialer{Config: conn.Config{RecvDepth: 3 + r.IntN(20), SendDepth: 1 + r.IntN(20)}}
-	c, err := d.Dial(w.fabric.Network, w.echo)
+	c, err := w.dial(r, w.echo)
 	if err != nil {
 		return err
 	}
@@ -123,23 +144,16 @@ func (w *world) churn(r *rand.Rand) error {
 	return errors.Join(err, endErr, w.check(rest, nil), c.Close())
 }
 
-// doomed dials on a device of its own, and breaks the connection a moment later.
+// doomed dials, and resets the connection a moment later.
 func (w *world) doomed(r *rand.Rand, address string) (net.Conn, error) {
-	profile := faulty.Devices["mlx5"]
-	profile.JitterSeed = r.Uint64()
-	device := faulty.Wrap(w.provider, profile)
-	var d conn.Dialer
-	backend.Inject(&d, backend.Set{RDMA: device, SHM: device, Pool: pool.New(4 << 20)})
-	c, err := d.Dial(w.fabric.Network, address)
+	c, err := w.dial(r, address)
 	if err == nil {
-		time.AfterFunc(time.Duration(r.IntN(20000))*time.Microsecond, []func(){
-			device.Remove,
-			func() { device.Endpoints()[0].Break(verbs.RetryExceeded) },
-			func() { _, _ = c.(*conn.Conn).SetLinger(0), c.Close() },
-		}[r.IntN(3)])
+		soon(r, func() { _, _ = c.(*conn.Conn).SetLinger(0), c.Close() })
 	}
 	return c, err
 }
+
+func soon(r *rand.Rand, f func()) { time.AfterFunc(time.Duration(r.IntN(20000))*time.Microsecond, f) }
 
 func (w *world) breakStream(r *rand.Rand) error {
 	c, err := w.doomed(r, w.echo)

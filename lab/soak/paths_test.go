@@ -10,26 +10,23 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/pool"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/rpc"
 )
 
-// A tiedWorld has servers for tied connections, whose paths fail with no error for the
-// program. On the host, shm stands in for RDMA.
-type tiedWorld struct {
+// A shakyWorld has servers for connections whose paths fail, with no error for the program.
+type shakyWorld struct {
 	*world
-	network     string
-	config      conn.Config
+	provider    verbs.Provider
 	echo, calls string
 
 	// mu guards lastCall, the number of the last call that the handler has had.
@@ -39,18 +36,12 @@ type tiedWorld struct {
 	sentCalls uint64
 }
 
-func newTiedWorld(t *testing.T, plain *world) *tiedWorld {
-	w := &tiedWorld{world: plain, network: "tcp", config: conn.Config{
-		Transports: []conn.Transport{conn.RDMA, conn.TCP},
-		RDMANets:   []netip.Prefix{netip.MustParsePrefix(plain.fabric.Host + "/32")},
-	}}
-	if w.fabric.Name == "siw" { // which "tcp" does not use
-		w.network = "sluice"
-	}
+func newShakyWorld(t *testing.T, plain *world) *shakyWorld {
+	w := &shakyWorld{world: plain, provider: testenv.RDMA().Provider(t)}
 	listen := func(address *string) net.Listener {
-		lc := conn.ListenConfig{Config: w.config}
-		backend.Inject(&lc, backend.Set{RDMA: w.provider, Loopback: true})
-		l, err := lc.Listen(t.Context(), w.network, w.fabric.AnyPort())
+		var lc conn.ListenConfig
+		backend.Inject(&lc, testenv.RDMA().Backend())
+		l, err := lc.Listen(t.Context(), "sluice", testenv.RDMA().AnyPort())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -66,7 +57,7 @@ func newTiedWorld(t *testing.T, plain *world) *tiedWorld {
 	return w
 }
 
-func (w *tiedWorld) handleOnce(_ context.Context, req []byte) ([]byte, error) {
+func (w *shakyWorld) handleOnce(_ context.Context, req []byte) ([]byte, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.lastCall++
@@ -76,31 +67,42 @@ func (w *tiedWorld) handleOnce(_ context.Context, req []byte) ([]byte, error) {
 	return req, nil
 }
 
-// A shakyConn has a device of its own.
+// A shakyConn is on a device of its own, or if that is nil, on the ring.
 type shakyConn struct {
 	*conn.Conn
 	device *faulty.Provider
 }
 
-func (w *tiedWorld) dial(r *rand.Rand, address string) (shakyConn, error) {
-	profile := faulty.Devices["mlx5"]
-	profile.JitterSeed = r.Uint64()
-	device := faulty.Wrap(w.provider, profile)
-	d := conn.Dialer{Config: w.config, FallbackDelay: testenv.Patience}
-	backend.Inject(&d, backend.Set{RDMA: device, Pool: pool.New(4 << 20), Loopback: true})
-	dialled, err := d.Dial(w.network, address)
+func (w *shakyWorld) dial(r *rand.Rand, address string) (c shakyConn, err error) {
+	d, want, network := conn.Dialer{}, conn.SHM, []string{"tcp", "sluice"}[r.IntN(2)]
+	if testenv.InVM() || r.IntN(2) == 0 {
+		profile := faulty.Devices["mlx5"]
+		profile.JitterSeed = r.Uint64()
+		c.device, want = faulty.Wrap(w.provider, profile), conn.RDMA
+		d.Config = onRDMA(backend.Set{RDMA: c.device, Pool: pool.New(4 << 20), Loopback: !testenv.InVM()})
+	}
+	if testenv.RDMA().Name == "siw" { // which "tcp" does not use
+		network = "sluice"
+	}
+	dialled, err := d.Dial(network, address)
 	if err != nil {
-		return shakyConn{}, err
+		return c, err
 	}
-	c := dialled.(*conn.Conn)
-	if info := c.Info(); info.Path != conn.RDMA || !info.Tied {
-		return shakyConn{}, errors.Join(fmt.Errorf("the dial gave %+v after %v", info, c.Fallbacks()), c.Close())
+	c.Conn = dialled.(*conn.Conn)
+	if c.Transport() != want {
+		return c, errors.Join(fmt.Errorf("the dial on %s gave %v, and not %v: %v", network, c.Transport(), want, c.Fallbacks()), c.Close())
 	}
-	return shakyConn{c, device}, nil
+	return c, nil
 }
 
 // breakSoon fails the newest path in a moment, perhaps after it has lost some frames.
 func (c shakyConn) breakSoon(r *rand.Rand) {
+	if c.device == nil {
+		if p := stream.Of(c.Conn).Path(); p != nil {
+			soon(r, func() { p.Fail(errors.New("the test broke it")) })
+		}
+		return
+	}
 	all := c.device.Endpoints()
 	ep := all[len(all)-1]
 	fail := func() { ep.Break(verbs.RetryExceeded) }
@@ -108,7 +110,7 @@ func (c shakyConn) breakSoon(r *rand.Rand) {
 		ep.Silence() // which would hide the completion of a Break
 		fail = func() { ep.Inject(verbs.Event{Kind: verbs.Fatal, Err: faulty.ErrRemoved}) }
 	}
-	time.AfterFunc(time.Duration(r.IntN(20000))*time.Microsecond, fail)
+	soon(r, fail)
 }
 
 // shake repeats work through up to three switches, so it ends on either path.
@@ -126,7 +128,7 @@ func (c shakyConn) shake(r *rand.Rand, work func() error) error {
 	return work()
 }
 
-func (w *tiedWorld) stream(r *rand.Rand) error {
+func (w *shakyWorld) stream(r *rand.Rand) error {
 	c, err := w.dial(r, w.echo)
 	if err != nil {
 		return err
@@ -138,7 +140,7 @@ func (w *tiedWorld) stream(r *rand.Rand) error {
 	return errors.Join(err, endErr, w.check(rest, nil), c.Close())
 }
 
-func (w *tiedWorld) call(r *rand.Rand) error {
+func (w *shakyWorld) call(r *rand.Rand) error {
 	c, err := w.dial(r, w.calls)
 	if err != nil {
 		return err

@@ -38,7 +38,7 @@ func TestSoak(t *testing.T) {
 	}{
 		{name: "lasting streams", run: w.useLastingStream}, {name: "short streams", run: w.churn}, {name: "broken streams", run: w.breakStream},
 		{name: "calls", run: w.call}, {name: "calls", run: w.call}, {name: "broken clients", run: w.breakClient},
-		{name: "streams across a switch", run: w.tied.stream}, {name: "calls across a switch", run: w.tied.call},
+		{name: "streams across a switch", run: w.shaky.stream}, {name: "calls across a switch", run: w.shaky.call},
 	}
 	for i := range jobs {
 		jobs[i].done = atomic.NewInt64(0)
