@@ -38,8 +38,9 @@ type Path interface {
 	Write(bufs [][]byte, offset uint64) (n int, settled bool)
 	// End tells the peer that the stream ends at offset. It reports false if it has no room.
 	End(offset uint64) bool
-	// Leave appends to b the last bytes written, as far as the peer may not get them on the path.
-	Leave(b []byte) []byte
+	// Leave returns the last bytes written, as far as the peer may not get them on the path.
+	// confirmed says that they had all arrived, so that only a failure there can have lost them.
+	Leave() (again []byte, confirmed bool)
 	// Trim is called now and then while the path is written to, and until it returns false.
 	// It gives back memory that is no longer needed.
 	Trim() (again bool)

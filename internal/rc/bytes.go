@@ -153,12 +153,13 @@ func (p *Path) End(offset uint64) (sent bool) {
 }
 
 // Leave implements path.Path.
-func (p *Path) Leave(b []byte) []byte {
+func (p *Path) Leave() (again []byte, confirmed bool) {
 	p.mu.Lock()
 	defer p.unlock()
 	p.drain()
-	b, p.unsent = p.link.PassOn(append(b, p.unsent...)), nil
-	return b
+	frames, _ := p.link.Unconfirmed()
+	again, p.unsent = p.link.PassOn(p.unsent), nil
+	return again, frames == 0 && !p.unconfirmed
 }
 
 // Trim implements path.Path. The tick does that, since a reader has memory to give back too.

@@ -48,8 +48,9 @@ type Path struct {
 	link    *link.Link
 	changed func()
 	cause   error
-	// unsent is what Leave returns once the path is lost.
-	unsent []byte
+	// unsent is what Leave returns once the path is lost, and unconfirmed says that some had not arrived.
+	unsent      []byte
+	unconfirmed bool
 	// users counts the reader and the writer, until they stop.
 	users int
 
@@ -228,7 +229,8 @@ func (p *Path) Err() error {
 }
 
 func (p *Path) lose() {
-	p.cause, p.unsent = p.link.Err(), p.link.PassOn(nil)
+	frames, _ := p.link.Unconfirmed()
+	p.cause, p.unsent, p.unconfirmed = p.link.Err(), p.link.PassOn(nil), frames > 0
 	p.tick.Stop()
 	p.bell.Attach(nil)
 	go p.teardown(p.changed)

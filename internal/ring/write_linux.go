@@ -155,4 +155,4 @@ func (r *Ring) Trim() (again bool) {
 func (*Ring) End(uint64) bool { return true }
 
 // Leave implements path.Path. What is in the ring is at the peer.
-func (*Ring) Leave(b []byte) []byte { return b }
+func (*Ring) Leave() ([]byte, bool) { return nil, true }

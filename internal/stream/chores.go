@@ -18,6 +18,8 @@ const (
 	// A mark waits for at most markWait for the socket to drain, and then not again for markPause.
 	markWait  = 10 * time.Millisecond
 	markPause = 100 * time.Millisecond
+	// replayWait is the time between two looks of releaseReplay.
+	replayWait = 10 * time.Millisecond
 )
 
 var (
@@ -49,7 +51,11 @@ func (c *Conn) tendOutput(writing bool) {
 		c.takeUp(&w.side)
 		w.direct, _ = w.path.(path.Direct)
 		if w.path != nil && w.path.Err() != nil {
-			c.leavePath()
+			idle := len(w.pending) == 0 && !writing
+			if c.leavePath() && idle && len(w.pending) > 0 && errors.Is(w.path.Err(), path.ErrPeerLeft) {
+				w.held = len(w.pending)
+				go c.releaseReplay()
+			}
 			c.dropOutputPath()
 		} else if w.path != nil {
 			w.news.Or(newsBeat)
@@ -69,6 +75,26 @@ func (c *Conn) tendOutput(writing bool) {
 	if len(w.pending) > 0 && (w.moved || !writing) {
 		c.flushSoon()
 	}
+}
+
+// releaseReplay sends bytes that a peer which has left the path lacks only if its device has failed.
+// It may as well have exited, and a record would then reset what its kernel has still to send. So
+// they wait until TCP has been quiet for a moment, or else for the next Write or a close.
+func (c *Conn) releaseReplay() {
+	for quiet := 0; quiet < 2; {
+		time.Sleep(replayWait)
+		if c.sock.HungUp() {
+			return
+		}
+		if quiet++; !c.sock.Idle() {
+			quiet = 0
+		}
+	}
+	w := &c.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.held = 0
+	c.flushSoon()
 }
 
 func (c *Conn) dropOutputPath() {

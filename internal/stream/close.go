@@ -7,6 +7,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/socket"
+	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
 // The end of a stream is TCP's. All that is left to do here is to get the last bytes out of the
@@ -96,7 +97,7 @@ func (c *Conn) finish(timeout time.Duration, end bool) error {
 			c.leavePath()
 		}
 		if w.unsaid && end {
-			w.queueData(w.offset, 0)
+			w.queue(wire.Data, w.offset, 0)
 		}
 	}
 	w.moved, w.finished = false, true

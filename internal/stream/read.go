@@ -28,9 +28,11 @@ type reader struct {
 	written       uint64
 
 	coding coding
-	// The Data record in hand has left bytes to come, of which the first is at that offset.
-	at   uint64
-	left int
+	// The record in hand has left bytes to come, of which the first is at that offset. replay
+	// says that it is a Replay.
+	at     uint64
+	left   int
+	replay bool
 	// input says that TCP may have a record, and instant that the path which the last Moved
 	// meant is Instant.
 	input, instant bool

@@ -3,6 +3,7 @@ package stream
 import (
 	"bytes"
 	"errors"
+	"io"
 	"math"
 	"slices"
 	"time"
@@ -160,7 +161,7 @@ func (c *Conn) takeRecord(wait bool) error {
 	if r.left == 0 && len(b) >= wire.HeaderSize {
 		h, err := wire.ParseHeader(b)
 		size := wire.HeaderSize
-		if h.Kind != wire.Data {
+		if h.Kind != wire.Data && h.Kind != wire.Replay {
 			size += h.Size
 		}
 		if err == nil && size <= len(b) {
@@ -184,11 +185,11 @@ func (c *Conn) takeRecord(wait bool) error {
 func (c *Conn) recordArrived(h wire.Header, payload []byte) error {
 	r := &c.in
 	switch h.Kind {
-	case wire.Data:
+	case wire.Data, wire.Replay:
 		if h.Offset < r.at || h.Offset > r.at && !r.moved {
 			return wire.Violation("its bytes on TCP do not join on")
 		}
-		r.at, r.left, r.moved = h.Offset, h.Size, false
+		r.at, r.left, r.moved, r.replay = h.Offset, h.Size, false, h.Kind == wire.Replay
 		c.dropDonePath()
 		if r.at <= r.offset {
 			return c.watchFor(forRecords, false)
@@ -216,10 +217,12 @@ func (c *Conn) recordArrived(h wire.Header, payload []byte) error {
 	return nil
 }
 
-// takeData is take for the bytes of a Data record.
+// takeData is take for the bytes of a Data or a Replay record.
 func (c *Conn) takeData(p []byte, wait bool) (n int, err error) {
 	r, buffered := &c.in, len(c.sock.Buffered())
 	switch {
+	case r.end == io.EOF && r.replay && r.at+uint64(r.left) > r.offset:
+		return 0, c.failInput(errNoLastWord)
 	case r.end != nil:
 		return 0, c.failInput(r.end)
 	case buffered > 0 && len(p) == 0:

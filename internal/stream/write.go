@@ -38,8 +38,10 @@ type writer struct {
 	framed bool
 	owed   int
 	// pending holds records that the kernel has not taken. flushing says that a goroutine tries on.
+	// While they have the size held, they wait for something else to go.
 	pending  []byte
 	flushing bool
+	held     int
 	// unsaid says that no Data record has followed the last Moved, and moving that the path has
 	// not been left since.
 	unsaid, moving bool
@@ -254,7 +256,7 @@ func (c *Conn) moveToPath(how patience) error {
 	w := &c.out
 	if !w.moving {
 		if w.unsaid { // the last one may have meant another path
-			w.queueData(w.offset, 0)
+			w.queue(wire.Data, w.offset, 0)
 		}
 		w.pending, w.unsaid, w.moving = wire.Header{Kind: wire.Moved, Offset: w.offset}.Append(w.pending), true, true
 	}
@@ -264,17 +266,21 @@ func (c *Conn) moveToPath(how patience) error {
 }
 
 // leavePath goes on over TCP, from the first byte that the peer may not get otherwise.
-func (c *Conn) leavePath() {
+// It reports whether those had all arrived.
+func (c *Conn) leavePath() (confirmed bool) {
 	w := &c.out
 	w.moved, w.moving = false, false
-	if again := w.path.Leave(nil); len(again) > 0 && !w.finished {
-		w.queueData(w.offset-uint64(len(again)), len(again))
+	again, confirmed := w.path.Leave()
+	if len(again) > 0 && !w.finished {
+		w.queue(wire.Replay, w.offset-uint64(len(again)), len(again))
 		w.pending = append(w.pending, again...)
 	}
+	return confirmed
 }
 
-func (w *writer) queueData(offset uint64, size int) {
-	w.pending = wire.Header{Kind: wire.Data, Size: size, Offset: offset}.Append(w.pending)
+// queue adds the header of a record that has the stream's bytes.
+func (w *writer) queue(kind wire.Kind, offset uint64, size int) {
+	w.pending = wire.Header{Kind: kind, Size: size, Offset: offset}.Append(w.pending)
 	w.unsaid, w.moving = false, false
 }
 
@@ -299,7 +305,7 @@ func (c *Conn) writeTCP() (int, error) {
 		vector, size = append(vector, b), size+len(b)
 	}
 	if w.framed && w.owed == 0 {
-		w.queueData(w.offset, size)
+		w.queue(wire.Data, w.offset, size)
 		w.owed = size
 	}
 	vector[0] = w.pending
@@ -323,6 +329,7 @@ func (c *Conn) writeTCP() (int, error) {
 // flushed notes that the kernel has taken n bytes, and returns how many were not pending ones.
 func (w *writer) flushed(n int) int {
 	own := min(n, len(w.pending))
+	w.held = 0
 	switch {
 	case own < len(w.pending):
 		w.pending = w.pending[own:]
@@ -354,6 +361,9 @@ func (c *Conn) flush(wait bool) error {
 // flushSoon is flush for a call that may not wait. A goroutine tries on while the kernel is full.
 func (c *Conn) flushSoon() {
 	w := &c.out
+	if len(w.pending) == w.held {
+		return
+	}
 	_ = c.flush(false) // the next Write meets the error again
 	if len(w.pending) == 0 || w.flushing {
 		return

@@ -37,6 +37,9 @@ const (
 	Ask
 	// Offered is followed by an Offer.
 	Offered
+	// Replay is Data for bytes that a Write has counted already. So the stream cannot end within it,
+	// as it can within the Data of a Write that has timed out.
+	Replay
 )
 
 const (
@@ -65,7 +68,7 @@ func ParseHeader(b []byte) (Header, error) {
 	h := Header{Kind(b[0]), int(binary.LittleEndian.Uint32(b) >> 8), binary.LittleEndian.Uint64(b[4:])}
 	limit := 0
 	switch h.Kind {
-	case Data:
+	case Data, Replay:
 		limit = MaxData
 	case Offered:
 		limit = MaxOfferSize

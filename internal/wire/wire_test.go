@@ -40,6 +40,7 @@ func TestGoldenRecords(t *testing.T) {
 		"03" + "000000" + "0000000000000000": {Kind: Beat},
 		"04" + "000000" + "0000000000000000": {Kind: Ask},
 		"05" + "0c0000" + "0000000000000000": {Kind: Offered, Size: 12},
+		"06" + "010000" + "0200000000000000": {Replay, 1, 2},
 	} {
 		b := h.Append(nil)
 		wantHex(t, "a header", b, want)
