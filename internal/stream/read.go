@@ -270,6 +270,17 @@ func (c *Conn) tendInput() {
 	if news&newsPath != 0 {
 		c.takeUp(&r.side)
 		c.dropDonePath()
+		c.watchRecords() // the last Moved may have meant an earlier path
+	}
+}
+
+// watchRecords has TCP wake a reader that is to wait on the path.
+func (c *Conn) watchRecords() {
+	if r := &c.in; r.path != nil && r.onPath() {
+		r.input = true
+		if err := c.watchFor(forRecords, true); err != nil && r.path.Err() == nil {
+			r.path.Fail(err)
+		}
 	}
 }
 

@@ -199,12 +199,8 @@ func (c *Conn) recordArrived(h wire.Header, payload []byte) error {
 		if h.Offset != r.at || r.moved || r.traits.Patience == 0 {
 			return wire.Violation("it moved to a fast path that it does not have")
 		}
-		r.moved, r.instant, r.input = true, r.traits.Instant, true
-		if r.path != nil {
-			if err := c.watchFor(forRecords, true); err != nil {
-				r.path.Fail(err)
-			}
-		}
+		r.moved, r.instant = true, r.traits.Instant
+		c.watchRecords()
 	case wire.Ask:
 		c.observer.Asked()
 	case wire.Offered:
