@@ -175,6 +175,9 @@ func (c *Conn) takeRecord(wait bool) error {
 			return errAgain
 		}
 	}
+	if !r.onPath() {
+		c.dropDonePath() // the last record may have brought all that it still held
+	}
 	err := c.fill(wait)
 	if r.input = err != nil; !r.input && r.onPath() && (r.path != nil || r.at > r.offset) {
 		return errAgain // to look at the path
