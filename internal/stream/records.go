@@ -87,7 +87,11 @@ func (c *Conn) readFailed(err error) error {
 	if !errors.Is(err, socket.ErrMark) {
 		return c.inputFailed(err)
 	}
-	c.in.frame()
+	// Bytes that could have begun a greeting are the program's after all.
+	r, held := &c.in, c.sock.Buffered()
+	r.ahead, r.offset = append(r.ahead, held...), r.offset+uint64(len(held))
+	c.sock.Discard(len(held))
+	r.frame()
 	c.unsure.Store(false)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -113,7 +117,9 @@ func (c *Conn) takeGreeting(wait bool) error {
 	r := &c.in
 	g, size, err := wire.ParseGreeting(c.sock.Buffered())
 	for d, start := time.Duration(0), time.Now(); size == 0 && err == nil; {
-		if fillErr := c.fill(false); r.end != nil || time.Since(start) > greetingWait {
+		if fillErr := c.fill(false); r.coding == framed {
+			return fillErr
+		} else if r.end != nil || time.Since(start) > greetingWait {
 			err = wire.ErrNoGreeting
 			break
 		} else if fillErr == nil && (!wait || r.news.Load()&(newsClosed|newsExpired|newsShut) != 0) {
