@@ -21,7 +21,8 @@ type lateRead struct {
 	due time.Time
 }
 
-// delay starts a READ up to two milliseconds late, and lets SENDs overtake it.
+// delay starts a READ or a WRITE up to two milliseconds late, and lets SENDs overtake it. On a card
+// only a message that goes by TCP can overtake a WRITE.
 func (j *jitter) delay(wr verbs.SendWR, e *Endpoint) {
 	d := time.Duration(j.random.IntN(2000)) * time.Microsecond
 	j.late.Push(lateRead{wr, time.Now().Add(d)})

@@ -29,7 +29,7 @@ type Profile struct {
 	ReadDepthLimit int
 	// JitterSeed, if not zero, seeds timing that the verbs allow and that quiet
 	// machines rarely show: short polls, send completions held behind receives, a
-	// pause between the last poll and arming, READs that land late, and data that
+	// pause between the last poll and arming, READs and WRITEs that land late, and data that
 	// comes before Established.
 	JitterSeed uint64
 
@@ -44,6 +44,9 @@ type Profile struct {
 	GarbageInErrors bool
 	// StaleAfterDestroy delivers a completion event and a fatal one after Destroy.
 	StaleAfterDestroy bool
+
+	// OnPost is shown the send queue's part of each post. Calls for different QPs may overlap.
+	OnPost func([]verbs.SendWR)
 
 	// EditLimits changes what the device says of itself. It then refuses the windows
 	// that it lacks and, as iWARP, a READ whose target is not remotely writable.

@@ -43,6 +43,9 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	if err := q.endpoint.provider.step("Post"); err != nil {
 		return err
 	}
+	if observe := q.endpoint.provider.profile.OnPost; observe != nil {
+		observe(sends)
+	}
 	if q.failed || q.endpoint.broken.Load() != 0 {
 		switch q.endpoint.provider.profile.PostAfterError {
 		case Fails:
@@ -73,7 +76,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		case wr.Op == verbs.OpRead && q.limits.IWARP && len(wr.Buf) > 0 && wr.Region.Access&verbs.RemoteWrite == 0:
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.LocalAccessError})
-		case wr.Op == verbs.OpRead && q.jitter != nil:
+		case (wr.Op == verbs.OpRead || wr.Op == verbs.OpWrite) && q.jitter != nil:
 			q.jitter.delay(wr, q.endpoint)
 		default:
 			passed = append(passed, wr)

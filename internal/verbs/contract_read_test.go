@@ -42,8 +42,8 @@ func (e *end) expectReadRefused(key uint32, remote []byte) {
 	}
 }
 
-// expose binds a window to mem[from:to], on the narrowest region that it needs.
-func (e *end) expose(mem []byte, from, to int) (key uint32, under *verbs.Region) {
+// bind binds a window to mem[from:to], on the narrowest region that it needs.
+func (e *end) bind(mem []byte, from, to int, writable bool) (key uint32, under *verbs.Region) {
 	e.t.Helper()
 	switch e.Device().Limits().Windows {
 	case verbs.NoWindows:
@@ -59,7 +59,7 @@ func (e *end) expose(mem []byte, from, to int) (key uint32, under *verbs.Region)
 	w, err := e.qp.NewWindow()
 	must(e.t, err)
 	e.windows = append(e.windows, w)
-	e.post(verbs.SendWR{ID: 9, Op: verbs.OpBind, Signal: true, Buf: mem[from:to], Region: under, Window: w})
+	e.post(verbs.SendWR{ID: 9, Op: verbs.OpBind, Signal: true, Writable: writable, Buf: mem[from:to], Region: under, Window: w})
 	e.expect(9, verbs.Success)
 	return w.Key, under
 }
@@ -162,7 +162,7 @@ func TestReadThroughWindow(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := pair(t)
-			key, under := b.expose(mem, from, to)
+			key, under := b.bind(mem, from, to, false)
 			a.expectRead(key, mem[from:to])
 			then(t, a, b, key, under)
 		})
