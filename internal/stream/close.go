@@ -92,7 +92,8 @@ func (c *Conn) finish(timeout time.Duration, end bool) error {
 		return nil
 	}
 	c.tendOutput(false)
-	if w.unsaid && !w.traits.Instant && !c.endOnPath(end) {
+	// The peer may take the last Moved to mean either that path or the present one.
+	if w.unsaid && (!w.instant || !w.traits.Instant) && !c.endOnPath(end) {
 		if w.path != nil {
 			c.leavePath()
 		}

@@ -45,6 +45,8 @@ type writer struct {
 	// unsaid says that no Data record has followed the last Moved, and moving that the path has
 	// not been left since.
 	unsaid, moving bool
+	// instant says that the path which the last Moved meant is Instant.
+	instant bool
 	// finished says that TCP's output has been shut down, and spared that sparesRecords has said yes.
 	finished, spared bool
 	// tail has the last raw bytes for a client that may yet greet, and markAfter is when a mark
@@ -255,6 +257,7 @@ func (c *Conn) sparesRecords() bool {
 func (c *Conn) moveToPath(how patience) error {
 	w := &c.out
 	if !w.moving {
+		w.instant = w.traits.Instant
 		if w.unsaid { // the last one may have meant another path
 			w.queue(wire.Data, w.offset, 0)
 		}
