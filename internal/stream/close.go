@@ -1,8 +1,11 @@
 package stream
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/path"
@@ -78,10 +81,11 @@ func (c *Conn) CloseWrite() error {
 		err = c.finish(c.cfg.CloseTimeout, true)
 	}
 	w.news.Or(newsShut)
-	if shutErr := c.sock.TCP.CloseWrite(); err == nil {
-		err = socket.Cause(shutErr)
+	shutErr := socket.Cause(c.sock.TCP.CloseWrite())
+	if managed && w.unasked && errors.Is(shutErr, syscall.ENOTCONN) {
+		return err // a peer that had closed in order answers such a record with a reset
 	}
-	return err
+	return cmp.Or(err, shutErr)
 }
 
 // finish gets all that was written out of the process. With end, the peer is to take TCP's end,
@@ -99,6 +103,7 @@ func (c *Conn) finish(timeout time.Duration, end bool) error {
 		}
 		if w.unsaid && end {
 			w.queue(wire.Data, w.offset, 0)
+			w.unasked = true
 		}
 	}
 	w.moved, w.finished = false, true

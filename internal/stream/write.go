@@ -47,6 +47,8 @@ type writer struct {
 	unsaid, moving bool
 	// instant says that the path which the last Moved meant is Instant.
 	instant bool
+	// unasked says that a record has been queued with none of the program's new bytes.
+	unasked bool
 	// finished says that TCP's output has been shut down, and spared that sparesRecords has said yes.
 	finished, spared bool
 	// tail has the last raw bytes for a client that may yet greet, and markAfter is when a mark
@@ -276,7 +278,7 @@ func (c *Conn) leavePath() (confirmed bool) {
 	again, confirmed := w.path.Leave()
 	if len(again) > 0 && !w.finished {
 		w.queue(wire.Replay, w.offset-uint64(len(again)), len(again))
-		w.pending = append(w.pending, again...)
+		w.pending, w.unasked = append(w.pending, again...), true
 	}
 	return confirmed
 }
