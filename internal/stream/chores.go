@@ -271,10 +271,9 @@ func (c *Conn) greeted(secret wire.Secret) {
 	}
 }
 
-// refuse answers a greeting that cannot be taken.
+// refuse answers a greeting that cannot be taken. It needs the writer's lock, and gives that up.
 func (c *Conn) refuse() {
 	w := &c.out
-	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.offset == 0 {
 		w.pending = wire.Refusal()

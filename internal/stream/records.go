@@ -142,7 +142,15 @@ func (c *Conn) takeGreeting(wait bool) error {
 		err = c.observer.Greeted(g)
 	}
 	if err != nil {
-		go c.refuse()
+		// A program closes as soon as its Read has failed, and the answer must be ahead of that.
+		if c.out.mu.TryLock() {
+			c.refuse()
+		} else {
+			go func() {
+				c.out.mu.Lock()
+				c.refuse()
+			}()
+		}
 		return c.failInput(err)
 	}
 	return errAgain
