@@ -29,8 +29,8 @@ type Transfer struct {
 	// Work is what is left to post.
 	Work []verbs.SendWR
 	// chains counts those in flight.
-	chains    int
-	cancelled bool
+	chains           int
+	begun, cancelled bool
 	// confirms, if not zero, counts the frames that had been sent before it.
 	confirms uint64
 }
@@ -38,6 +38,9 @@ type Transfer struct {
 // Done reports whether the device has finished with the transfer, and has done all of it that
 // was not cancelled. One that fails loses the link, and is never done.
 func (t *Transfer) Done() bool { return t.chains == 0 && (t.cancelled || len(t.Work) == 0) }
+
+// Begun reports whether any of it has been posted.
+func (t *Transfer) Begun() bool { return t.begun }
 
 // Cancel leaves the rest of the transfer unposted.
 func (t *Transfer) Cancel() { t.cancelled = true }
@@ -105,7 +108,7 @@ func (l *Link) startChain(t *Transfer) {
 	if len(t.Work) > 0 {
 		ts.data.Push(t)
 	}
-	t.chains++
+	t.chains, t.begun = t.chains+1, true
 	ts.account(&o, 1)
 	l.signal(&l.tx.batch[len(l.tx.batch)-1], o)
 }

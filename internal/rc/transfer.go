@@ -203,7 +203,12 @@ func (p *Path) run(ctx context.Context, t *transfer) (err error) {
 	p.transfers++
 	for begun && !t.Done() && p.link.Err() == nil {
 		if err == nil && ctx.Err() != nil {
-			t.Cancel()
+			// On iWARP a WRITE that has completed may still be on its way, so the last READ stays.
+			if last := len(t.Work) - 1; last >= 0 && t.Begun() && t.work[0].Op == verbs.OpWrite && p.memory.Device.Limits().IWARP {
+				t.Work = t.Work[last:]
+			} else {
+				t.Cancel()
+			}
 			t.ctx, err = nil, ctx.Err()
 			defer time.AfterFunc(abandonAfter, func() { p.Fail(fmt.Errorf("%w: a transfer outlasted its context", path.ErrSilent)) }).Stop()
 			continue
