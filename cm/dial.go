@@ -24,7 +24,7 @@ import (
 // handshakeLimit bounds the wait for the other end's hello.
 const handshakeLimit = 15 * time.Second
 
-// A RejectedError is the failure of a Dial that the listener turned away, as by [Config.Admit].
+// A RejectedError is the failure of a Dial that the listener's [Config.Admit] turned away.
 // It matches syscall.ECONNREFUSED.
 type RejectedError struct{ Reason string }
 
@@ -60,15 +60,14 @@ func (s *settings) greet(ctx context.Context, c *conn.Conn) (cfg message.Config,
 	stop := context.AfterFunc(ctx, func() { _ = c.Close() })
 	cfg = s.newConfig()
 	_ = c.SetDeadline(time.Now().Add(handshakeLimit)) // the next call finds c closed
-	if _, err = c.Write(cfg.Own.Append(nil)); err == nil {
-		cfg.Peer, err = message.ReadHello(c)
-	}
-	if err == nil && cfg.Peer.Rejects {
+	// A window gets its keys when it is opened, so both ends must have the path before the first.
+	c.Transport()
+	_, _ = c.Write(cfg.Own.Append(nil)) // the answer, or its lack, says better what is wrong
+	cfg.Peer, err = message.ReadHello(c)
+	if err == nil && cfg.Peer.Busy {
+		err = fmt.Errorf("%w: the listener says %q", syscall.ECONNREFUSED, cfg.Peer.Data)
+	} else if err == nil && cfg.Peer.Rejects {
 		err = &RejectedError{string(cfg.Peer.Data)}
-	}
-	// A window gets its keys when it is opened, so the path must be there before the first.
-	if err == nil {
-		c.Transport()
 	}
 	if !stop() {
 		return cfg, ctx.Err()

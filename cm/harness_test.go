@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/sluice-rdma/sluice/cm"
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/rcqp"
@@ -15,7 +16,25 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-var fabric = testenv.Current()
+// A fabric is a way to connect.
+type fabric struct{ testenv.Fabric }
+
+// everywhere runs f on shm, TCP and the software queue pair, or on the device that the run has.
+func everywhere(t *testing.T, f func(t *testing.T, on fabric)) {
+	if !testenv.InVM() && !testenv.Modelled() {
+		shm, tcp, best := testenv.Current(), testenv.Current(), testenv.Current()
+		tcp.Name, tcp.Network = "tcp", "sluice"
+		best.Name, best.Network = "sluice", "sluice"
+		for _, on := range []testenv.Fabric{shm, tcp, best} {
+			t.Run(on.Name, func(t *testing.T) { f(t, fabric{on}) })
+		}
+	}
+	t.Run("rdma", func(t *testing.T) { f(t, fabric{testenv.RDMA()}) })
+}
+
+func (on fabric) transports() []conn.Transport {
+	return map[string][]conn.Transport{"tcp": {conn.TCP}, "offered": {conn.RDMA}}[on.Name]
+}
 
 func patient(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), testenv.Patience)
@@ -23,30 +42,31 @@ func patient(t *testing.T) context.Context {
 	return ctx
 }
 
-func injected(cfg cm.Config) *cm.Config {
-	testenv.Inject(&cfg, backend.Set{})
+func (on fabric) injected(cfg cm.Config) *cm.Config {
+	backend.Inject(&cfg, on.Backend())
+	cfg.Transports = on.transports()
 	return &cfg
 }
 
-func listen(t *testing.T, cfg cm.Config) *cm.Listener {
+func (on fabric) listen(t *testing.T, cfg cm.Config) *cm.Listener {
 	t.Helper()
-	l, err := cm.Listen(patient(t), fabric.Network, fabric.AnyPort(), injected(cfg))
+	l, err := cm.Listen(patient(t), on.Network, on.AnyPort(), on.injected(cfg))
 	noError(t, err)
 	t.Cleanup(func() { l.Close() })
 	return l
 }
 
-func tryDial(t *testing.T, addr net.Addr, cfg cm.Config) (*rcqp.QP, error) {
-	q, err := cm.Dial(patient(t), fabric.Network, addr.String(), injected(cfg))
+func (on fabric) tryDial(t *testing.T, addr net.Addr, cfg cm.Config) (*rcqp.QP, error) {
+	q, err := cm.Dial(patient(t), on.Network, addr.String(), on.injected(cfg))
 	if err == nil {
 		t.Cleanup(func() { q.Close() })
 	}
 	return q, err
 }
 
-func dial(t *testing.T, l *cm.Listener, cfg cm.Config) *rcqp.QP {
+func (on fabric) dial(t *testing.T, l *cm.Listener, cfg cm.Config) *rcqp.QP {
 	t.Helper()
-	q, err := tryDial(t, l.Addr(), cfg)
+	q, err := on.tryDial(t, l.Addr(), cfg)
 	noError(t, err)
 	return q
 }

@@ -89,7 +89,9 @@ func (l *Listener) answer(c *conn.Conn) (err error) {
 		return err
 	}
 	if cfg.Own.Data, err = l.screen(c.RemoteAddr(), cfg.Peer); err != nil {
-		_, _ = c.Write(message.Rejection(err.Error()).Append(nil)) // the dialer may be gone
+		refusal := message.Rejection(err.Error())
+		refusal.Busy = errors.Is(err, errBacklog)
+		_, _ = c.Write(refusal.Append(nil)) // the dialer may be gone
 		return err
 	}
 	stop()

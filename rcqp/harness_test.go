@@ -9,12 +9,18 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/cm"
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
-	"github.com/sluice-rdma/sluice/internal/engine"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/message"
+	"github.com/sluice-rdma/sluice/internal/remote"
+	"github.com/sluice-rdma/sluice/internal/softqp"
+	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/rcqp"
 )
 
@@ -40,42 +46,137 @@ func timed(t *testing.T, d time.Duration) context.Context {
 	return ctx
 }
 
-// pair connects two ends with the same settings, which can use windows on any device.
-func pair(t *testing.T, cfg cm.Config) (a, b *rcqp.QP) {
-	t.Helper()
-	cfg.TrustPeers = !testenv.ConfinesKeys()
-	return connect(t, cfg, cfg)
+// A fabric is a way to connect, and the device under it.
+type fabric struct {
+	testenv.Fabric
+	// device is nil unless the network is rdma.
+	device *faulty.Provider
+	*work
 }
 
-func connect(t *testing.T, dialer, listener cm.Config) (a, b *rcqp.QP) {
+// work is what has been posted to a device.
+type work struct {
+	// posts counts those with a READ or a WRITE in them, and reads and writes the bytes of those.
+	posts, reads, writes atomic.Int64
+	// inPlace counts the bytes of any work that lay between from and to.
+	inPlace, from, to atomic.Uint64
+}
+
+// watch starts all counts again, with b as the memory that should be used in place.
+func (w *work) watch(b []byte) {
+	if w != nil {
+		w.from.Store(verbs.Address(b))
+		w.to.Store(verbs.Address(b) + uint64(len(b)))
+		w.inPlace.Store(0)
+		w.posts.Store(0)
+		w.reads.Store(0)
+		w.writes.Store(0)
+	}
+}
+
+// everywhere runs f on shm, TCP and the software queue pair, or on the device that the run has.
+func everywhere(t *testing.T, f func(t *testing.T, on fabric)) {
+	if !testenv.InVM() && !testenv.Modelled() {
+		shm, tcp := testenv.Current(), testenv.Current()
+		tcp.Name, tcp.Network = "tcp", "sluice"
+		t.Run("shm", func(t *testing.T) { f(t, fabric{Fabric: shm}) })
+		t.Run("tcp", func(t *testing.T) { f(t, fabric{Fabric: tcp}) })
+	}
+	t.Run("rdma", func(t *testing.T) { f(t, onRDMA(t)) })
+}
+
+// onRDMA returns the run's device, or else the software queue pair.
+func onRDMA(t *testing.T) fabric { return watched(t, testenv.RDMA(), faulty.Profile{}) }
+
+// onCard returns a model of that card.
+func onCard(t *testing.T, name string) fabric {
+	if testenv.InVM() || testenv.Modelled() {
+		t.Skip("it brings its own card model")
+	}
+	return watched(t, testenv.Soft(), faulty.Devices[name])
+}
+
+func watched(t *testing.T, f testenv.Fabric, profile faulty.Profile) fabric {
+	on := fabric{Fabric: f, work: new(work)}
+	profile.OnPost = func(sends []verbs.SendWR) {
+		var moves int64
+		for _, wr := range sends {
+			if at := verbs.Address(wr.Buf); at < on.to.Load() && at+uint64(len(wr.Buf)) > on.from.Load() {
+				on.inPlace.Add(uint64(len(wr.Buf)))
+			}
+			if size := int64(len(wr.Buf)); wr.Op == verbs.OpRead && size > 0 {
+				moves = 1
+				on.reads.Add(size)
+			} else if wr.Op == verbs.OpWrite {
+				moves = 1
+				on.writes.Add(size)
+			}
+		}
+		on.posts.Add(moves)
+	}
+	if profile.Costs == nil {
+		profile.Costs = map[string]time.Duration{"Register": 0} // so that it is counted
+	}
+	on.device = faulty.Wrap(f.Provider(t), profile)
+	t.Cleanup(func() { noError(t, on.device.Violations()) })
+	return on
+}
+
+// bare returns the fabric without the wrapper around its device, which allocates.
+func (on fabric) bare() fabric { return fabric{Fabric: on.Fabric} }
+
+// pair connects two ends with the same settings, on which any device does the transfers.
+func (on fabric) pair(t *testing.T, cfg cm.Config) (a, b *rcqp.QP) {
 	t.Helper()
-	testenv.Inject(&dialer, backend.Of(&dialer))
-	testenv.Inject(&listener, backend.Of(&listener))
-	fabric, ctx := testenv.Current(), patient(t)
-	l, err := cm.Listen(ctx, fabric.Network, fabric.AnyPort(), &listener)
+	cfg.TrustPeers = on.device != nil && !on.confines(t)
+	return on.connect(t, cfg, cfg)
+}
+
+func (on fabric) confines(t *testing.T) bool {
+	if testenv.InVM() {
+		return testenv.ConfinesKeys()
+	}
+	info, err := on.device.Query(softqp.DeviceName)
 	noError(t, err)
-	defer l.Close()
-	a, err = cm.Dial(ctx, fabric.Network, l.Addr().String(), &dialer)
+	return remote.Confines(info.Limits)
+}
+
+func (on fabric) connect(t *testing.T, dialer, listener cm.Config) (a, b *rcqp.QP) {
+	t.Helper()
+	l := on.listen(t, listener)
+	t.Cleanup(func() { l.Close() }) // a dialer needs it to join again
+	return on.dial(t, l, dialer)
+}
+
+func (on fabric) configure(cfg cm.Config) *cm.Config {
+	set := on.Backend()
+	if set.Pool = backend.Of(&cfg).Pool; on.device != nil {
+		set.RDMA = on.device
+	}
+	backend.Inject(&cfg, set)
+	if on.Name == "tcp" {
+		cfg.Transports = []conn.Transport{conn.TCP}
+	}
+	return &cfg
+}
+
+func (on fabric) listen(t *testing.T, cfg cm.Config) *cm.Listener {
+	t.Helper()
+	l, err := cm.Listen(patient(t), on.Network, on.AnyPort(), on.configure(cfg))
+	noError(t, err)
+	return l
+}
+
+func (on fabric) dial(t *testing.T, l *cm.Listener, cfg cm.Config) (a, b *rcqp.QP) {
+	t.Helper()
+	a, err := cm.Dial(patient(t), on.Network, l.Addr().String(), on.configure(cfg))
 	noError(t, err)
 	t.Cleanup(func() { a.Close() })
-	b, err = l.Accept(ctx)
+	b, err = l.Accept(patient(t))
 	noError(t, err)
 	t.Cleanup(func() { b.Close() })
 	return a, b
 }
-
-// onCard returns settings for a model of that card, unless the run has a device of its own.
-func onCard(t *testing.T, name string) (cfg cm.Config) {
-	if !onPlainSHM() {
-		return cfg
-	}
-	card := faulty.Wrap(testenv.Current().Provider(t), faulty.Devices[name])
-	t.Cleanup(func() { noError(t, card.Violations()) })
-	testenv.Inject(&cfg, backend.Set{SHM: card})
-	return cfg
-}
-
-func onPlainSHM() bool { return !testenv.InVM() && !testenv.Modelled() }
 
 // freeze stops q's library, as if its process were stopped, by keeping its lock.
 func freeze(t *testing.T, q, peer *rcqp.QP) (thaw func()) {
@@ -83,7 +184,7 @@ func freeze(t *testing.T, q, peer *rcqp.QP) (thaw func()) {
 	ctx, frozen, thawed := patient(t), make(chan struct{}), make(chan struct{})
 	send(t, peer, nil)
 	held := spawn(func() error {
-		_, err := engine.Of(q).Receive(ctx, 1, func(int, message.Buffer) {
+		_, err := message.Of(q).Receive(ctx, 1, func(int, message.Buffer) {
 			close(frozen)
 			<-thawed
 		})
@@ -102,7 +203,18 @@ func freeze(t *testing.T, q, peer *rcqp.QP) (thaw func()) {
 	return thaw
 }
 
-func counters(q *rcqp.QP) engine.Counters { return engine.Of(q).Counters() }
+func streamOf(q *rcqp.QP) *stream.Conn { return message.Of(q).Stream() }
+
+func counters(q *rcqp.QP) stream.Counters { return streamOf(q).Counters() }
+
+// awaitWritten waits until q has written more than that many bytes.
+func awaitWritten(t *testing.T, q *rcqp.QP, bytes uint64) {
+	t.Helper()
+	await(t, "bytes to be written", func() bool { return counters(q).BytesWritten > bytes })
+}
+
+// A message counts prefixSize more than its own, and a sender that lacks room asks in needSize bytes.
+const prefixSize, needSize = 4, 5
 
 func await(t *testing.T, what string, happened func() bool) {
 	t.Helper()

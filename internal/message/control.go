@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -20,12 +21,14 @@ const (
 	// ctlRevoke has the id of a window whose keys are about to end, and ctlRevoked says that they may.
 	ctlRevoke
 	ctlRevoked
-	// ctlRead and ctlWrite have a tag, an epoch and ranges. ctlDone has the tag and a status.
+	// ctlRead and ctlWrite have a tag and ranges. ctlDone has the tag and a status.
 	ctlRead
 	ctlWrite
 	ctlDone
 	// ctlAbandon has the tag of a write whose other bytes will not come.
 	ctlAbandon
+	// ctlFence has the epoch of a path that was lost under WRITEs. Later frames wait for its end.
+	ctlFence
 )
 
 const (
@@ -33,7 +36,7 @@ const (
 	maxRanges   = 1024
 	maxRequests = 64
 	rangeSize   = 20
-	maxControl  = 1 + 8 + maxRanges*rangeSize
+	maxControl  = 1 + tagSize + maxRanges*rangeSize
 	// maxQueued is more control frames than an honest peer can leave unread.
 	maxQueued = 16 << 20
 )
@@ -70,7 +73,7 @@ func statusOf(err error) byte {
 	return statusClosed
 }
 
-var controlSizes = [...]int{ctlNeed: 0, ctlGrant: 8, ctlKeys: 12, ctlRevoke: 8, ctlRevoked: 8, ctlRead: 8, ctlWrite: 8, ctlDone: 5, ctlAbandon: 4}
+var controlSizes = [...]int{ctlNeed: 0, ctlGrant: 8, ctlKeys: 12, ctlRevoke: 8, ctlRevoked: 8, ctlRead: 4, ctlWrite: 4, ctlDone: 5, ctlAbandon: 4, ctlFence: 4}
 
 // controlArrived needs mu. b is valid only during the call.
 func (c *Conn) controlArrived(b []byte) error {
@@ -94,13 +97,15 @@ func (c *Conn) controlArrived(b []byte) error {
 	case ctlRevoked:
 		delete(c.revoking, le.Uint64(b))
 	case ctlRead, ctlWrite:
-		return c.requestArrived(what == ctlWrite, le.Uint32(b), le.Uint32(b[4:]), b[8:])
+		return c.requestArrived(what == ctlWrite, le.Uint32(b), b[tagSize:])
 	case ctlDone:
 		return c.doneArrived(le.Uint32(b), b[4])
 	case ctlAbandon:
 		if s := c.writes[le.Uint32(b)]; s != nil {
 			c.endWrite(s)
 		}
+	case ctlFence:
+		c.outlive(le.Uint32(b))
 	}
 	return nil
 }
@@ -111,6 +116,17 @@ func (c *Conn) targetOf(k kind, tag uint32) *target {
 	}
 	if s := c.writes[tag]; k == kindWriteData && s != nil {
 		return &s.target
+	}
+	return nil
+}
+
+// snapshot hides the reading of a window from the race detector, since its owner may be writing.
+func snapshot(bufs [][]byte) (err error) {
+	if race.Enabled {
+		defer fault.Catch(&err, fault.Arm())
+		for i, b := range bufs {
+			bufs[i] = race.Snapshot(b)
+		}
 	}
 	return nil
 }
@@ -126,11 +142,18 @@ func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte)
 			return err
 		}
 		out := &c.out
+		first := len(out.bufs) + 1
 		out.bufs = take(append(out.bufs, out.head[:]), bufs, maxChunk)
-		size := sizeOf(out.bufs[1:])
+		size := sizeOf(out.bufs[first:])
 		le.PutUint32(out.head[:], prefix(k, size))
 		le.PutUint32(out.head[PrefixSize:], tag)
-		if err := c.write(ctx); err != nil {
+		if k == kindWriteData { // stopServing interrupts the other kind, and so leaves a sender its hook
+			out.hook.set(ctx)
+		} else if err := snapshot(out.bufs[first:]); err != nil {
+			c.dropFrame()
+			return err
+		}
+		if err := c.write(ctx, false); err != nil {
 			return err
 		}
 		bufs = skip(bufs, size)

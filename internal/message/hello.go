@@ -18,8 +18,9 @@ type Hello struct {
 	// Token is random, and tells this end's windows from those of other connections.
 	Token uint32
 	// Data is the program's own. With Rejects it is the reason, and the connection ends.
-	Data    []byte
-	Rejects bool
+	Data []byte
+	// Busy says that it is not the listener's program that rejects, but its backlog.
+	Rejects, Busy bool
 }
 
 const (
@@ -41,7 +42,9 @@ func Rejection(reason string) Hello {
 // Append adds the hello to b.
 func (h Hello) Append(b []byte) []byte {
 	b = append(append(b, helloMagic...), wire.Version, 0, byte(len(h.Data)))
-	if h.Rejects {
+	if h.Rejects && h.Busy {
+		b[len(b)-2] = 2
+	} else if h.Rejects {
 		b[len(b)-2] = 1
 	}
 	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, uint32(h.MaxSize)), uint32(h.Window)), h.Token)
@@ -58,7 +61,7 @@ func ReadHello(r io.Reader) (Hello, error) {
 	if err == nil {
 		_, err = io.ReadFull(r, b[len(helloMagic):])
 	}
-	h := Hello{int(le.Uint32(b[7:]) & (1<<31 - 1)), int(le.Uint32(b[11:]) & (1<<31 - 1)), le.Uint32(b[15:]), make([]byte, b[6]), b[5] != 0}
+	h := Hello{int(le.Uint32(b[7:]) & (1<<31 - 1)), int(le.Uint32(b[11:]) & (1<<31 - 1)), le.Uint32(b[15:]), make([]byte, b[6]), b[5] != 0, b[5] == 2}
 	switch {
 	case err != nil:
 	case b[4] != wire.Version:

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -73,16 +74,17 @@ type Conn struct {
 	sending, writing turn
 	sent             uint64
 	out              output
-	// ended says that err is set, or that Close has been called.
-	ended atomic.Bool
+	// unusual says that err is set, Close has been called, or controls are waiting.
+	unusual atomic.Bool
 	// in belongs to the goroutine that has the reader's role.
 	in input
 
-	// mu guards the fields below. changed, if not nil, is closed when any of them has changed.
-	mu      sync.Mutex
-	changed chan struct{}
-	reading bool
-	closed  bool
+	// mu guards the fields below. sleepers wait for a change in any of them.
+	mu       sync.Mutex
+	sleepers []chan struct{}
+	reading  bool
+	closed   bool
+	lookout  lookout
 	// err is why the input has ended.
 	err error
 
@@ -109,7 +111,11 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 	c.writing.init()
 	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(longAgo) }   // which fails only after Close
 	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(longAgo) } // the same
+	c.lookout.timer.Func = func() { go c.lookIn() }
 	s.Forgive()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.startLookout()
 	return c
 }
 
@@ -117,7 +123,7 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 func (c *Conn) Open(hello []byte, share func()) {
 	c.writing.try()
 	share()
-	c.finish(hello)
+	c.finish(hello, true)
 }
 
 // MaxMessageSize returns the lesser of the two ends' limits.
@@ -131,23 +137,30 @@ func (c *Conn) Stream() *stream.Conn { return c.stream }
 
 // wake needs mu.
 func (c *Conn) wake() {
-	if c.changed != nil {
-		close(c.changed)
-		c.changed = nil
+	for _, woken := range c.sleepers {
+		woken <- struct{}{}
 	}
+	c.sleepers = c.sleepers[:0]
 }
+
+var alarms = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
 
 // sleep drops mu until something has changed, or ctx has ended.
 func (c *Conn) sleep(ctx context.Context) {
-	if c.changed == nil {
-		c.changed = make(chan struct{})
-	}
-	changed := c.changed
+	woken := alarms.Get().(chan struct{})
+	defer alarms.Put(woken)
+	c.sleepers = append(c.sleepers, woken)
 	c.mu.Unlock()
-	defer c.mu.Lock()
 	select {
-	case <-changed:
+	case <-woken:
+		c.mu.Lock()
 	case <-ctx.Done():
+		c.mu.Lock()
+		if i := slices.Index(c.sleepers, woken); i >= 0 {
+			c.sleepers = slices.Delete(c.sleepers, i, i+1)
+		} else {
+			<-woken
+		}
 	}
 }
 
@@ -170,13 +183,14 @@ func (c *Conn) Close() error {
 	c.mu.Lock()
 	again := c.closed
 	c.closed = true
-	c.ended.Store(true)
+	c.unusual.Store(true)
+	c.lookout.timer.Stop()
 	c.wake()
 	c.mu.Unlock()
 	if again {
 		return net.ErrClosed
 	}
-	// A frame that has begun goes whole.
+	// A message that has begun goes whole. Any other frame is cut short.
 	ctx, cancel := context.WithTimeout(context.Background(), c.CloseTimeout)
 	defer cancel()
 	c.out.hook.interrupt()
@@ -184,10 +198,10 @@ func (c *Conn) Close() error {
 	if err != nil {
 		c.stream.Abort()
 		err = fmt.Errorf("the peer did not take the last message within %v, so that is lost; it may be frozen or cut off", c.CloseTimeout)
-	} else {
-		c.out.hook.remove()
-		defer c.writing.give()
+		_ = c.writing.take(context.Background()) // which cannot fail
 	}
+	c.out.hook.remove()
+	c.writing.give()
 	if closeErr := c.owner.Close(); err == nil && !errors.Is(closeErr, net.ErrClosed) {
 		err = closeErr
 	}
@@ -197,7 +211,7 @@ func (c *Conn) Close() error {
 		c.sleep(context.Background())
 	}
 	c.in.hook.remove()
-	c.inbox = fifo.Queue[Buffer]{}
+	c.inbox, c.controls = fifo.Queue[Buffer]{}, nil
 	c.mu.Unlock()
 	c.closeWindows()
 	return err

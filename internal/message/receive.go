@@ -1,6 +1,7 @@
 package message
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -64,6 +67,12 @@ func (c *Conn) drop(t *target, why error) {
 
 // await handles frames until done, which needs mu as await does.
 func (c *Conn) await(ctx context.Context, done func() bool) error {
+	stepped := false
+	defer func() {
+		if stepped { // the role is free
+			c.wake()
+		}
+	}()
 	for {
 		switch {
 		case c.closed:
@@ -75,10 +84,51 @@ func (c *Conn) await(ctx context.Context, done func() bool) error {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case c.reading:
+			c.lookout.queued++
 			c.sleep(ctx)
 		default:
+			stepped = true
 			c.step(ctx)
 		}
+	}
+}
+
+// A lookout reads for a program that does not. Otherwise the peer could wait in vain: with a
+// message that the window has room for and the socket has not, or for the answer to a Revoke.
+type lookout struct {
+	timer coarse.Timer
+	// on says that the timer or lookIn runs, and stepped that somebody has read since it last looked.
+	on, stepped bool
+	// queued counts the waits for the reader's role.
+	queued uint32
+}
+
+var lookoutClock = coarse.Every(50 * time.Millisecond)
+
+func (c *Conn) startLookout() {
+	if l := &c.lookout; !l.on && !c.closed && c.err == nil {
+		l.on = true
+		l.timer.Start(lookoutClock)
+	}
+}
+
+// standIn takes the reader's role if that is free, until another wants it. It needs mu.
+func (c *Conn) standIn() {
+	if queued := c.lookout.queued; !c.reading {
+		_ = c.await(context.Background(), func() bool { return c.lookout.queued != queued }) // the program's next call fails too
+	}
+}
+
+// lookIn stands in if nobody has read for a while.
+func (c *Conn) lookIn() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	l := &c.lookout
+	if !l.stepped {
+		c.standIn()
+	}
+	if l.on, l.stepped = false, false; !c.reading {
+		c.startLookout()
 	}
 }
 
@@ -86,7 +136,7 @@ func (c *Conn) await(ctx context.Context, done func() bool) error {
 func (c *Conn) step(ctx context.Context) {
 	in := &c.in
 	var direct [][]byte
-	if in.inFrame && in.left >= len(in.buf)/2 {
+	if in.inFrame && in.left >= len(in.buf)/2 && !in.exposed() {
 		direct = c.beginFill()
 	}
 	c.reading = true
@@ -107,12 +157,14 @@ func (c *Conn) step(ctx context.Context) {
 	}
 
 	c.mu.Lock()
-	defer c.wake()
-	c.reading = false
+	c.reading, c.lookout.stepped = false, true
+	c.startLookout()
+	news := direct == nil || n == in.left
 	if t := in.target; direct != nil && t != nil {
 		if t.filling = false; errors.Is(err, syscall.EFAULT) {
-			t.err, err = err, nil
+			t.err, err = cmp.Or(t.err, err), nil
 		}
+		news = news || t.err != nil
 	}
 	if direct != nil {
 		c.filled(n)
@@ -120,12 +172,23 @@ func (c *Conn) step(ctx context.Context) {
 	if err == nil {
 		err = c.handleBuffered()
 	}
-	if err == io.EOF && (in.inFrame || in.end > in.start) && in.target == nil {
+	if err == io.EOF && in.inMessage() {
 		err = wire.Reset(errors.New("the peer's stream ended in the middle of a message; its process may have exited"))
 	}
 	if err != nil {
 		c.fail(err)
 	}
+	if news {
+		c.wake()
+	}
+}
+
+// inMessage reports whether a message may have begun and not ended.
+func (in *input) inMessage() bool {
+	if in.inFrame {
+		return in.kind == kindMessage
+	}
+	return in.end > in.start && in.end < in.start+PrefixSize
 }
 
 // fail ends the input. It needs mu.
@@ -134,7 +197,7 @@ func (c *Conn) fail(err error) {
 		return
 	}
 	c.err = err
-	c.ended.Store(true)
+	c.unusual.Store(true)
 	if err != io.EOF && !c.closed {
 		go c.stream.Abort()
 	}
@@ -195,7 +258,7 @@ func (c *Conn) handleBuffered() error {
 		}
 		b := in.buf[in.start:in.end]
 		b = b[:min(len(b), in.left)]
-		if err := scatter(in.destination(), b); err != nil {
+		if err := scatter(in.destination(), b, in.exposed()); err != nil {
 			in.target.err = err
 		}
 		in.start += len(b)
@@ -208,10 +271,18 @@ func (c *Conn) handleBuffered() error {
 	}
 }
 
-func scatter(bufs [][]byte, b []byte) (err error) {
+// exposed reports whether the frame's memory is a window, which its owner may be using. The race
+// detector must not see the library do what a device would.
+func (in *input) exposed() bool { return race.Enabled && in.target != nil && in.target.request != nil }
+
+func scatter(bufs [][]byte, b []byte, exposed bool) (err error) {
 	defer fault.Catch(&err, fault.Arm())
 	for i := 0; i < len(bufs) && len(b) > 0; i++ {
-		b = b[copy(bufs[i], b):]
+		if exposed {
+			b = b[race.Place(bufs[i], b):]
+		} else {
+			b = b[copy(bufs[i], b):]
+		}
 	}
 	return nil
 }
@@ -313,13 +384,21 @@ func (c *Conn) Receive(ctx context.Context, limit int, deliver func(i int, m Buf
 			return 0, err
 		}
 	}
+	var size uint64
 	for ; n < limit && c.inbox.Len() > 0; n++ {
 		m := c.inbox.Pop()
-		c.consumed += uint64(PrefixSize + m.end - m.start)
+		size = uint64(PrefixSize + m.end - m.start)
+		c.consumed += size
 		deliver(n, m)
 	}
 	if c.needed {
 		c.grant()
+	} else if c.promised-c.consumed < size { // the peer is about to ask, and the program may not call again soon
+		go func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.standIn()
+		}()
 	}
 	return n, nil
 }

@@ -1,8 +1,10 @@
 package message
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -18,8 +20,9 @@ import (
 type output struct {
 	hook hook
 	head [PrefixSize + tagSize]byte
-	// bufs is the frame that is being written.
-	bufs [][]byte
+	// bufs is what is being written. It starts with controls, which were waiting for the turn.
+	bufs     [][]byte
+	controls []byte
 }
 
 // packSize is how much of a batch is packed at a time, so that the peer can start on it.
@@ -56,10 +59,8 @@ func (c *Conn) beginSending(ctx context.Context) error {
 }
 
 func (c *Conn) sendOne(ctx context.Context, m []byte) error {
-	if len(m) > maxSmall { // once a message has begun, it cannot fail by itself
-		if err := fault.Check(m); err != nil {
-			return err
-		}
+	if err := fault.Check(m); err != nil { // once a message has begun, it cannot fail by itself
+		return err
 	}
 	if err := c.reserve(ctx, PrefixSize+len(m)); err != nil {
 		return err
@@ -78,7 +79,7 @@ func (c *Conn) sendSmall(ctx context.Context, messages [][]byte) (count int, err
 	defer packs.Put(buf)
 	packed, count, err := pack(buf[:min(c.granted.Load()-c.sent, packSize)], messages)
 	if err != nil {
-		c.writing.give()
+		c.dropFrame()
 		return 0, err
 	}
 	c.out.bufs = append(c.out.bufs, packed)
@@ -100,7 +101,8 @@ func pack(b []byte, messages [][]byte) (packed []byte, count int, err error) {
 }
 
 func (c *Conn) sendFrames(ctx context.Context, size int) error {
-	err := c.write(ctx)
+	c.out.hook.set(ctx)
+	err := c.write(ctx, true)
 	if err == nil {
 		c.sent += uint64(size)
 	}
@@ -119,7 +121,8 @@ func (c *Conn) SendFrame(ctx context.Context, f rc.Frame, n int) error {
 		return err
 	}
 	le.PutUint32(f.Bytes(), prefix(kindMessage, n))
-	if c.stream.TryWriteFrame(f, size) {
+	c.out.hook.set(ctx)
+	if len(c.out.bufs) == 0 && c.stream.TryWriteFrame(f, size) {
 		c.sent += uint64(size)
 		c.writing.give()
 		return nil
@@ -145,8 +148,8 @@ func (c *Conn) reserve(ctx context.Context, size int) error {
 				c.askedAt = granted
 				c.post(control(ctlNeed))
 			}
-			if err = c.await(ctx, func() bool { return c.granted.Load() != granted }); err != nil && ctx.Err() == nil {
-				err = c.outputError()
+			if err = c.await(ctx, func() bool { return c.granted.Load() != granted }); err == io.EOF {
+				err = errPeerClosed
 			}
 		}
 		c.mu.Unlock()
@@ -157,30 +160,47 @@ func (c *Conn) reserve(ctx context.Context, size int) error {
 	return c.beginFrame(ctx)
 }
 
-// beginFrame takes the writing turn, which write gives back.
+// beginFrame takes the writing turn, which write gives back. No frame overtakes a control frame.
 func (c *Conn) beginFrame(ctx context.Context) error {
 	if err := c.writing.take(ctx); err != nil {
 		return err
 	}
-	if !c.ended.Load() {
+	if !c.unusual.Load() {
 		return nil
 	}
-	c.writing.give()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.outputError()
+	if err := c.outputError(); err != nil {
+		c.writing.give()
+		return err
+	}
+	c.unusual.Store(false)
+	c.out.controls, c.controls = c.controls, nil
+	c.out.bufs = append(c.out.bufs, c.out.controls)
+	return nil
+}
+
+// dropFrame is endFrame for one of which nothing has gone.
+func (c *Conn) dropFrame() {
+	if len(c.out.controls) > 0 {
+		c.mu.Lock()
+		c.controls = append(c.out.controls, c.controls...)
+		c.startFlushing(nil)
+		c.mu.Unlock()
+	}
+	c.endFrame()
 }
 
 // write sends out.bufs, which are whole frames, all or not at all. It gives up when ctx ends or the
 // connection is closed. Frames that have begun by then are finished from a copy, and count as sent.
-func (c *Conn) write(ctx context.Context) (err error) {
-	out := &c.out
-	out.hook.set(ctx)
-	bufs, begun := out.bufs, false
+// The caller sees to it that the end of ctx interrupts the stream.
+func (c *Conn) write(ctx context.Context, messages bool) error {
+	bufs, begun := c.out.bufs, false
 	for {
-		var n int
-		if n, err = c.stream.WriteBuffers(bufs...); err == nil {
-			break
+		n, err := c.stream.WriteBuffers(bufs...)
+		if err == nil {
+			c.endFrame()
+			return nil
 		}
 		bufs, begun = skip(bufs, n), begun || n > 0
 		if errors.Is(err, os.ErrDeadlineExceeded) {
@@ -189,20 +209,27 @@ func (c *Conn) write(ctx context.Context) (err error) {
 				continue
 			}
 		} else if !errors.Is(err, syscall.EFAULT) {
-			break
+			c.endFrame()
+			return c.whyBroken(err)
 		}
 		if begun {
-			return c.finishLater(bufs, err)
+			return c.finishLater(bufs, messages, err)
 		}
-		break
+		c.dropFrame()
+		return err
 	}
-	c.endFrame()
-	return err
+}
+
+// whyBroken prefers what the reader has found, which may be why the stream was closed.
+func (c *Conn) whyBroken(err error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return cmp.Or(c.outputError(), err)
 }
 
 func (c *Conn) endFrame() {
 	clear(c.out.bufs)
-	c.out.bufs = c.out.bufs[:0]
+	c.out.bufs, c.out.controls = c.out.bufs[:0], nil
 	c.writing.give()
 }
 
@@ -216,25 +243,23 @@ func (c *Conn) whyStop(ctx context.Context) error {
 }
 
 // finishLater passes the turn to a goroutine with a copy of the rest. It fails if the memory does:
-// a transfer's frame is then filled up, and a message's costs the connection.
-func (c *Conn) finishLater(bufs [][]byte, cause error) (err error) {
+// a transfer's frame is then filled up with zeros, and a message's costs the connection.
+func (c *Conn) finishLater(bufs [][]byte, messages bool, cause error) (err error) {
 	rest := make([]byte, sizeOf(bufs))
 	if err = fault.Gather(rest, bufs); errors.Is(cause, syscall.EFAULT) {
 		err = cause
 	}
-	if err != nil && kind(le.Uint32(c.out.head[:])>>kindShift) == kindMessage {
+	if err != nil && messages {
 		c.stream.Abort()
-	} else if err != nil {
-		clear(rest)
 	}
-	go c.finish(rest)
+	go c.finish(rest, messages)
 	return err
 }
 
-// finish has the writing turn. Only the end of the stream stops it.
-func (c *Conn) finish(rest []byte) {
+// finish has the writing turn. Close stops it, unless the bytes have been promised to the peer.
+func (c *Conn) finish(rest []byte, promised bool) {
 	defer c.endFrame()
-	for len(rest) > 0 {
+	for len(rest) > 0 && (promised || c.whyStop(context.Background()) == nil) {
 		n, err := c.stream.Write(rest)
 		if rest = rest[n:]; err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return
@@ -266,25 +291,31 @@ func skip(bufs [][]byte, n int) [][]byte {
 // post sends a control frame, and never waits. It needs mu.
 func (c *Conn) post(frame []byte) {
 	le.PutUint32(frame, prefix(kindControl, len(frame)-PrefixSize))
-	if !c.flushing && c.writing.try() {
+	switch {
+	case c.closed:
+	case c.flushing || !c.writing.try():
+		c.controls = append(c.controls, frame...)
+		c.startFlushing(nil)
+	default:
 		if frame = frame[c.stream.TryWrite(frame):]; len(frame) == 0 {
 			c.writing.give()
-			return
+		} else {
+			c.startFlushing(slices.Clone(frame))
 		}
-		c.flushing = true
-		go c.flushControls(slices.Clone(frame))
-		return
 	}
-	if c.controls = append(c.controls, frame...); !c.flushing {
+}
+
+func (c *Conn) startFlushing(begun []byte) {
+	if c.unusual.Store(true); !c.flushing {
 		c.flushing = true
-		go c.flushControls(nil)
+		go c.flushControls(begun)
 	}
 }
 
 // flushControls has the writing turn if begun is not nil.
 func (c *Conn) flushControls(begun []byte) {
 	if begun != nil {
-		c.finish(begun)
+		c.finish(begun, false)
 	}
 	for {
 		_ = c.writing.take(context.Background()) // which cannot fail
@@ -292,7 +323,7 @@ func (c *Conn) flushControls(begun []byte) {
 		frames := c.controls
 		c.controls, c.flushing = nil, len(frames) > 0
 		c.mu.Unlock()
-		if c.finish(frames); len(frames) == 0 {
+		if c.finish(frames, false); len(frames) == 0 {
 			return
 		}
 	}

@@ -100,7 +100,6 @@ func (c *Conn) Transfer(ctx context.Context, writes bool, b *Batch) error {
 	if err := c.transferError(c.outputError()); err != nil || len(b.Ranges) == 0 {
 		return err
 	}
-	var lostEpoch uint32
 	if p := c.useKeys(b); p != nil {
 		op := rc.Read
 		if writes {
@@ -110,37 +109,33 @@ func (c *Conn) Transfer(ctx context.Context, writes bool, b *Batch) error {
 		err := p.Move(ctx, op, b.pieces)
 		c.mu.Lock()
 		c.releaseKeys(b)
+		if writes && err != nil && p.Err() != nil {
+			c.post(le.AppendUint32(control(ctlFence), p.Epoch()))
+		}
 		if err == nil || ctx.Err() != nil || errors.Is(err, remote.ErrStillInUse) || errors.Is(err, syscall.EFAULT) {
 			return err
-		}
-		if errors.Is(err, rc.ErrLost) {
-			lostEpoch = p.Epoch()
 		}
 	}
 
 	// The owner checks each request whole. One of several must not change anything before that.
-	if writes && len(b.Ranges) > maxRanges {
-		for ranges := range slices.Chunk(b.Ranges, maxRanges) {
-			if err := c.request(ctx, b, ranges, checks, 0); err != nil {
-				return err
-			}
-		}
-	}
-	how := reads
-	if writes {
-		how = stores
-	}
-	for ranges := range slices.Chunk(b.Ranges, maxRanges) {
-		if err := c.request(ctx, b, ranges, how, lostEpoch); err != nil {
+	if len(b.Ranges) > maxRanges && slices.ContainsFunc(b.Ranges, func(r Range) bool { return r.Window != b.Ranges[0].Window }) {
+		if err := c.requestAll(ctx, b, writes, true); err != nil {
 			return err
 		}
 	}
-	return nil
+	return c.requestAll(ctx, b, writes, false)
+}
+
+func (c *Conn) requestAll(ctx context.Context, b *Batch, writes, onlyChecks bool) (err error) {
+	for rest := b.Ranges; len(rest) > 0 && err == nil; rest = rest[min(len(rest), maxRanges):] {
+		err = c.request(ctx, b, rest[:min(len(rest), maxRanges)], writes, onlyChecks)
+	}
+	return err
 }
 
 // transferError says that a peer's close has closed its windows too.
 func (c *Conn) transferError(err error) error {
-	if err != nil && c.err == io.EOF && !c.closed && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) {
+	if err == io.EOF || errors.Is(err, syscall.EPIPE) {
 		return fmt.Errorf("%w: %w", ErrWindowClosed, errPeerClosed)
 	}
 	return err
@@ -215,18 +210,9 @@ func (c *Conn) revokeArrived(id uint64) {
 	}
 }
 
-// What a request does. checks is a write of no bytes.
-type action uint8
-
-const (
-	reads action = iota
-	stores
-	checks
-)
-
 // request has the peer's library serve ranges. It needs mu, and drops that while it waits.
-func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, how action, lostEpoch uint32) error {
-	if err := c.await(ctx, func() bool { return len(c.requests) < maxRequests }); err != nil {
+func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, onlyChecks bool) error {
+	if err := cmp.Or(ctx.Err(), c.await(ctx, func() bool { return len(c.requests) < maxRequests })); err != nil {
 		return c.transferError(err)
 	}
 	if c.requests == nil {
@@ -235,12 +221,12 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, how action
 	for c.lastTag++; c.requests[c.lastTag] != nil; {
 		c.lastTag++
 	}
-	tag, r := c.lastTag, &request{writes: how != reads}
-	frame := le.AppendUint32(le.AppendUint32(append(b.frame[:0], 0, 0, 0, 0, ctlRead), tag), lostEpoch)
+	tag, r := c.lastTag, &request{writes: writes}
+	frame := le.AppendUint32(append(b.frame[:0], 0, 0, 0, 0, ctlRead), tag)
 	clear(b.bufs)
 	b.bufs = b.bufs[:0]
 	for _, at := range ranges {
-		if how == checks {
+		if onlyChecks {
 			at.Local = nil
 		}
 		frame = le.AppendUint32(le.AppendUint64(le.AppendUint64(frame, at.Window), at.Offset), uint32(len(at.Local)))
@@ -258,7 +244,8 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, how action
 	err := c.beginFrame(ctx)
 	if err == nil {
 		c.out.bufs = append(c.out.bufs, frame)
-		err = c.write(ctx)
+		c.out.hook.set(ctx)
+		err = c.write(ctx, false)
 	}
 	sent := err == nil
 	if sent && r.writes {

@@ -2,41 +2,49 @@ package message
 
 import (
 	"context"
+	"runtime"
 	"time"
 
 	"go.uber.org/atomic"
 )
 
 // A turn is a lock whose wait ends with a context, and that one goroutine can pass on to another.
+// It goes to those who wait first, so that a message gets between the frames of a transfer.
 type turn struct {
-	// state is 0 if it is free, 1 if it is taken, and 2 if others may wait for it too.
-	state atomic.Int32
-	freed chan struct{}
+	// users counts the holder and those who wait.
+	users  atomic.Int32
+	passed chan struct{}
 }
 
-func (t *turn) init()     { t.freed = make(chan struct{}, 1) }
-func (t *turn) try() bool { return t.state.CompareAndSwap(0, 1) }
+func (t *turn) init()     { t.passed = make(chan struct{}, 1) }
+func (t *turn) try() bool { return t.users.CompareAndSwap(0, 1) }
 
 func (t *turn) take(ctx context.Context) error {
-	if t.try() {
+	if t.users.Inc() == 1 {
 		return nil
 	}
-	for t.state.Swap(2) != 0 {
-		select {
-		case <-t.freed:
-		case <-ctx.Done():
+	select {
+	case <-t.passed:
+		return nil
+	case <-ctx.Done():
+	}
+	for {
+		if n := t.users.Load(); n > 1 && t.users.CompareAndSwap(n, n-1) {
 			return ctx.Err()
 		}
+		select { // the holder may have left, with nobody else to pass it to
+		case <-t.passed:
+			t.give()
+			return ctx.Err()
+		default:
+			runtime.Gosched()
+		}
 	}
-	return nil
 }
 
 func (t *turn) give() {
-	if t.state.Swap(0) == 2 {
-		select {
-		case t.freed <- struct{}{}:
-		default:
-		}
+	if t.users.Dec() > 0 {
+		t.passed <- struct{}{}
 	}
 }
 

@@ -40,6 +40,8 @@ type owning struct {
 	windows  map[uint64]*Window
 	lastID   uint64
 	revoking map[uint64]struct{}
+	// keyed is the last path on which a window has had keys. Any before it has been destroyed.
+	keyed atomic.Pointer[rc.Path]
 	// reads are the peer's requests that wait for the server, and writes those whose bytes are arriving.
 	reads  fifo.Queue[*served]
 	writes map[uint32]*served
@@ -57,12 +59,11 @@ type Window struct {
 	mem      []byte
 	writable bool
 
-	// keying is held to make or end exposures, and guards those and inUse.
+	// keying is held to make or end exposures, and guards those, their path and inUse.
 	keying    sync.Mutex
 	exposures []*rc.Exposure
+	keyed     *rc.Path
 	inUse     error
-	// keyed is the path of the last exposures.
-	keyed atomic.Pointer[rc.Path]
 	// The Conn's mu guards these. tried is the path on which it last tried to get keys.
 	closed bool
 	tried  *rc.Path
@@ -111,12 +112,15 @@ func (w *Window) makeKeys(ctx context.Context, p *rc.Path) {
 	w.keying.Lock()
 	defer w.keying.Unlock()
 	c.mu.Lock()
-	closed := w.closed
+	stale := w.closed || w.tried != p
 	c.mu.Unlock()
-	if w.endKeys(true); closed || len(w.mem)>>segmentShift >= maxSegments {
+	if stale || len(w.mem)>>segmentShift >= maxSegments {
 		return
 	}
-	w.keyed.Store(p)
+	if w.endKeys(true); !c.keyOn(p) {
+		return
+	}
+	w.keyed = p
 	frame := le.AppendUint32(le.AppendUint64(control(ctlKeys), w.id), p.Epoch())
 	for segment := range slices.Chunk(w.mem, 1<<segmentShift) {
 		source, err := p.Memory().Source(segment, w.writable, c.TrustPeers)
@@ -131,11 +135,24 @@ func (w *Window) makeKeys(ctx context.Context, p *rc.Path) {
 		w.exposures = append(w.exposures, e)
 		frame = le.AppendUint32(le.AppendUint64(frame, e.Addr), e.Key)
 	}
-	// The frame goes ahead of any message that names the window.
-	le.PutUint32(frame, prefix(kindControl, len(frame)-PrefixSize))
-	if c.beginFrame(ctx) == nil {
-		c.out.bufs = append(c.out.bufs, frame)
-		_ = c.write(ctx) // or else the peer has no keys
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.post(frame) // ahead of any message that names the window
+}
+
+// keyOn makes p the path that a fence waits for, and reports false if it has ended.
+func (c *Conn) keyOn(p *rc.Path) bool {
+	for {
+		old := c.keyed.Load()
+		if p.Err() != nil {
+			return false
+		}
+		if old != p && old != nil {
+			_ = old.AwaitTeardown() // the Close of its windows reports that
+		}
+		if c.keyed.CompareAndSwap(old, p) {
+			return true
+		}
 	}
 }
 
@@ -171,12 +188,12 @@ func (w *Window) Close() error {
 	defer cancel()
 	c.mu.Lock()
 	var err error
-	if w.keyed.Load().Err() == nil {
+	if w.keyed.Err() == nil {
 		c.revoking[w.id] = struct{}{}
 		c.post(le.AppendUint64(control(ctlRevoke), w.id))
 		err = c.await(ctx, func() bool {
 			_, waiting := c.revoking[w.id]
-			return !waiting
+			return !waiting || w.keyed.Err() != nil
 		})
 		delete(c.revoking, w.id)
 	}
@@ -230,6 +247,7 @@ func (c *Conn) stopServing(w *Window) {
 		case reading:
 			c.current.err = ErrWindowClosed
 			c.stopCurrent()
+			c.out.hook.interrupt()
 		case filling != nil && filling.filling && filling.request != nil && slices.Contains(filling.request.windows, w):
 			c.in.hook.interrupt()
 		default:
@@ -240,7 +258,7 @@ func (c *Conn) stopServing(w *Window) {
 }
 
 // requestArrived checks all ranges before any is served.
-func (c *Conn) requestArrived(writes bool, tag, lostEpoch uint32, ranges []byte) error {
+func (c *Conn) requestArrived(writes bool, tag uint32, ranges []byte) error {
 	if c.reads.Len()+len(c.writes) >= maxRequests || c.writes[tag] != nil || len(ranges)%rangeSize != 0 {
 		return wire.Violation(fmt.Sprintf("it has more than %d transfers under way, or sent one that is malformed", maxRequests))
 	}
@@ -274,9 +292,6 @@ func (c *Conn) requestArrived(writes bool, tag, lostEpoch uint32, ranges []byte)
 		c.startServing()
 		return nil
 	}
-	if lostEpoch != 0 && s.err == nil {
-		c.outlive(lostEpoch, s)
-	}
 	if s.left == 0 {
 		c.endWrite(s)
 		return nil
@@ -288,22 +303,19 @@ func (c *Conn) requestArrived(writes bool, tag, lostEpoch uint32, ranges []byte)
 	return nil
 }
 
-// outlive waits for the end of the QP on which the peer began this write. A WRITE that is still on
-// its way there could otherwise land on top of later ones.
-func (c *Conn) outlive(epoch uint32, s *served) {
+// outlive waits for the end of a QP that the peer has lost. A WRITE that is still on its way there
+// could otherwise land after a later message, or on top of a later write.
+func (c *Conn) outlive(epoch uint32) {
+	p := c.keyed.Load()
+	if p == nil || p.Epoch() != epoch {
+		return
+	}
 	c.reading = true
 	c.mu.Unlock()
-	for _, w := range s.windows {
-		if p := w.keyed.Load(); p != nil && p.Epoch() == epoch {
-			p.Fail(path.ErrPeerLeft)
-			_ = p.AwaitTeardown() // the window's Close reports that
-		}
-	}
+	p.Fail(path.ErrPeerLeft)
+	_ = p.AwaitTeardown() // the Close of its windows reports that
 	c.mu.Lock()
 	c.reading = false
-	if slices.ContainsFunc(s.windows, func(w *Window) bool { return w.closed }) {
-		s.err = ErrWindowClosed
-	}
 }
 
 func (c *Conn) endWrite(s *served) {
