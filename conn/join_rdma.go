@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"syscall"
 	"time"
 
@@ -53,9 +52,8 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 	}
 
 	var failure error
-	for _, to := range c.likeliestFirst(offer.RDMA) {
-		from := c.sourceFor(to)
-		err := c.routeTo(from, to).try(why, func() error { return c.joinAt(ctx, why, from, to) })
+	for _, p := range c.pairsFor(offer.RDMA) {
+		err := c.routeTo(p.from, p.to).try(why, func() error { return c.joinAt(ctx, why, p.from, p.to) })
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
@@ -72,42 +70,6 @@ func (s *settings) lists(ip netip.Addr) bool {
 
 func (c *connection) routeTo(from netip.Addr, to netip.AddrPort) route {
 	return route{transport: RDMA, provider: c.backend.RDMA, options: c.fabric, from: from, to: to}
-}
-
-// likeliestFirst returns the offered addresses that RDMA can reach: the peer's address on
-// TCP, then those in this host's subnets, and then the rest.
-func (c *connection) likeliestFirst(offered []netip.AddrPort) (addrs []netip.AddrPort) {
-	host := addrPortOf(c.remote).Addr()
-	for _, addr := range offered {
-		switch ip := addr.Addr(); {
-		case ip == host.WithZone(""), ip.IsUnspecified(): // which stands for that
-			if ip = host; c.rdmaReaches(ip) {
-				addrs = append(addrs, netip.AddrPortFrom(ip, addr.Port()))
-			}
-		case c.rdmaReaches(ip) && !ip.IsMulticast() && !hostaddr.Scoped(ip):
-			addrs = append(addrs, addr)
-		}
-	}
-	rank := func(addr netip.AddrPort) int {
-		switch {
-		case addr.Addr() == host:
-			return 0
-		case hostaddr.OnLink(addr.Addr()):
-			return 1
-		}
-		return 2
-	}
-	slices.SortStableFunc(addrs, func(x, y netip.AddrPort) int { return rank(x) - rank(y) })
-	return slices.Compact(addrs)
-}
-
-// sourceFor applies LocalAddr to the address that it was meant for. To any other, the route
-// chooses the device.
-func (c *connection) sourceFor(to netip.AddrPort) netip.Addr {
-	if c.tcpDialer.LocalAddr != nil && to.Addr() == addrPortOf(c.remote).Addr() {
-		return addrPortOf(c.local).Addr()
-	}
-	return netip.Addr{}
 }
 
 func source(ip netip.Addr) netip.AddrPort {

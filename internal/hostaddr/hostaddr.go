@@ -43,11 +43,19 @@ func All() []netip.Addr {
 }
 
 // OnLink reports whether addr is in the subnet of one of the host's interfaces.
-func OnLink(addr netip.Addr) bool {
+func OnLink(addr netip.Addr) bool { return len(Neighbours(addr.WithZone(""))) > 0 }
+
+// Neighbours returns the host's addresses whose subnets hold addr. One with a zone has none.
+func Neighbours(addr netip.Addr) (own []netip.Addr) {
 	All()
 	mu.Lock()
 	defer mu.Unlock()
-	return slices.ContainsFunc(subnets, func(subnet netip.Prefix) bool { return subnet.Contains(addr.WithZone("")) })
+	for _, subnet := range subnets {
+		if subnet.Contains(addr) {
+			own = append(own, subnet.Addr())
+		}
+	}
+	return own
 }
 
 // Forget makes the next call ask the kernel.

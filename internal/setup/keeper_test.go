@@ -296,3 +296,16 @@ func TestKeeperCloseDoesNotWaitForAHungDriver(t *testing.T) {
 		h.want(t, k, nil)
 	})
 }
+
+func TestOnlyFastWorkingPortsShareTheLoad(t *testing.T) {
+	h := newHost(t, map[string]string{"10.0.0.1": "fast", "10.0.0.2": "half", "10.0.0.3": "slow", "10.0.0.4": "down", "10.0.0.5": "none"}, "fast", "half", "slow", "down")
+	h.ports["down"] = verbs.PortInfo{Device: "down", State: verbs.PortDown, MTU: 1024}
+	defer func(old func(verbs.PortInfo) int64) { portRate = old }(portRate)
+	portRate = func(p verbs.PortInfo) int64 {
+		return map[string]int64{"fast": 200, "half": 100, "slow": 25, "down": 800}[p.Device]
+	}
+	all, _ := hostAddrs()
+	if got := fmt.Sprint(Fastest(Config{Provider: h}, append(all, all...))); got != "[10.0.0.1 10.0.0.2]" {
+		t.Errorf("the fastest are %s", got)
+	}
+}

@@ -1,11 +1,14 @@
 package setup
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"github.com/sluice-rdma/sluice/internal/limits"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
 // surveyWait is how long Addrs waits for devices to answer.
@@ -83,14 +86,43 @@ func usable(cfg *Config, family Family) (found []netip.Addr) {
 		if ip.IsLoopback() || hostaddr.Scoped(ip) || !family.takes(ip) {
 			continue
 		}
-		trial, err := cfg.Provider.Bind(netip.AddrPortFrom(ip, 0), false)
-		if err != nil {
-			continue
-		}
-		if port, tied, err := trial.Port(); tied && cfg.checkPort(port, err) == nil {
+		if _, ok := cfg.portOf(ip); ok {
 			found = append(found, ip)
 		}
-		_ = trial.Close()
 	}
 	return found
+}
+
+// portOf returns the port of one of the host's addresses, if that can carry traffic.
+func (cfg *Config) portOf(ip netip.Addr) (verbs.PortInfo, bool) {
+	trial, err := cfg.Provider.Bind(netip.AddrPortFrom(ip, 0), false)
+	if err != nil {
+		return verbs.PortInfo{}, false
+	}
+	defer trial.Close()
+	port, tied, err := trial.Port()
+	return port, tied && cfg.checkPort(port, err) == nil
+}
+
+// Fastest returns those of the host's addresses whose ports can carry traffic, at half the rate of
+// the best or more. A host's management port often speaks RoCE too, and should get no share of the load.
+func Fastest(cfg Config, ips []netip.Addr) []netip.Addr {
+	var err error
+	if cfg.Provider, err = cfg.Open(); err != nil {
+		return nil
+	}
+	rates, best := map[netip.Addr]int64{}, int64(0)
+	ips = slices.Compact(slices.SortedFunc(slices.Values(ips), netip.Addr.Compare))
+	for _, ip := range ips {
+		if port, ok := cfg.portOf(ip); ok {
+			rates[ip] = portRate(port)
+			best = max(best, rates[ip])
+		}
+	}
+	return slices.DeleteFunc(ips, func(ip netip.Addr) bool { return rates[ip] == 0 || 2*rates[ip] < best })
+}
+
+// portRate returns whole Gb/s. Tests replace it.
+var portRate = func(port verbs.PortInfo) int64 {
+	return max(1, limits.Number(fmt.Sprintf("/sys/class/infiniband/%s/ports/%d/rate", port.Device, port.Number), 1))
 }
