@@ -48,6 +48,8 @@ type routeState struct {
 	at     time.Time
 	memory time.Duration
 	trying int
+	// ports is verbs.PortsActivated from before that try.
+	ports uint32
 }
 
 var errCrowded error = reasoned{Quiet, errors.New("other connections to that listener are joining; this one tries again while it is busy")}
@@ -58,12 +60,12 @@ func (r route) try(why motive, f func() error) error {
 	if err != nil {
 		return err
 	}
-	start := time.Now()
+	start, ports := time.Now(), verbs.PortsActivated.Load()
 	err = f()
 
 	routes.mu.Lock()
 	defer routes.mu.Unlock()
-	s.trying--
+	s.trying, s.ports = s.trying-1, ports
 	switch {
 	case err == nil:
 		s.err, s.memory = nil, 0
@@ -98,6 +100,9 @@ func (r route) begin(why motive) (*routeState, error) {
 	memory := s.memory
 	if why == byLoss {
 		memory = min(memory, lostPause/2)
+	}
+	if s.ports != verbs.PortsActivated.Load() {
+		memory = 0
 	}
 	switch {
 	case why == byDemand:
