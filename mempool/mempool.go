@@ -100,8 +100,9 @@ func (b Buffer) Release() error {
 // those a quarter of the pinned budget. They may fill the unpinned budget, which new
 // connections then exceed by up to a quarter.
 //
-// Zero restores the default: 4 GiB (512 MiB in a 32-bit program), and for pinned
-// memory no more than seven eighths of RLIMIT_MEMLOCK.
+// Zero restores the default: a quarter of the memory that the process may use, at
+// most 4 GiB (512 MiB in a 32-bit program), and for pinned memory no more than
+// seven eighths of RLIMIT_MEMLOCK.
 func SetLimit(bytes int64) error {
 	if bytes < 0 || bytes > 0 && bytes < pool.Alignment {
 		return fmt.Errorf("mempool: a limit of %d bytes holds no buffer; give at least %d, or 0 for the default", bytes, pool.Alignment)

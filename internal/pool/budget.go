@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/limits"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
@@ -72,12 +73,13 @@ func (p *Pool) ledgerOf(dev verbs.Device) *ledger {
 	return &p.unpinned
 }
 
-// SetLimit changes the budget. Zero means the default, which for pinned memory
-// leaves an eighth of RLIMIT_MEMLOCK to other libraries, and to what drivers lock unseen.
+// SetLimit changes the budget. Zero means the default: a quarter of the process's memory. For pinned
+// memory it also leaves an eighth of RLIMIT_MEMLOCK to other libraries, and to what drivers lock unseen.
 func (p *Pool) SetLimit(limit int64) {
 	pinned, unpinned := limit, limit
 	if limit == 0 {
-		pinned, unpinned = defaultLimit, defaultLimit
+		pinned = min(defaultLimit, limits.Memory()/4)
+		unpinned = pinned
 		if lock, limited := LockLimit(); limited {
 			pinned = min(pinned, lock-lock/8)
 		}
