@@ -43,7 +43,7 @@ test-race:
 
 # The race detector allocates, so tests that count allocations run without it.
 test-plain:
-	go test -vet=off -run 'Alloc|$(SEQUENTIAL)' ./rpc . ./conn ./mempool ./rcqp ./internal/link ./internal/poller ./internal/tie
+	go test -vet=off -run 'Alloc|$(SEQUENTIAL)' ./rpc . ./conn ./mempool ./rcqp ./internal/link ./internal/poller ./internal/stream
 
 # These suites on shm, behind a model of each family of cards. A model allocates, and
 # has a READ depth of its own.

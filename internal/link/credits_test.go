@@ -3,6 +3,8 @@ package link
 import (
 	"fmt"
 	"testing"
+
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 // The model runs the real credits and sendSlots at both ends of a link, with every choice of timing
@@ -195,6 +197,9 @@ func (m *model) atRest(n int, i uint8) bool {
 }
 
 func TestCreditRuleInEveryState(t *testing.T) {
+	if testenv.InVM() {
+		t.Skip("it uses no device, and the guest is slow")
+	}
 	for _, c := range []struct{ a, b, send int }{
 		{3, 3, 1}, {3, 3, 2}, {3, 3, 4}, {3, 4, 1}, {4, 4, 2}, {4, 4, 3}, {3, 6, 2}, {4, 5, 1}, {5, 5, 2},
 		{3, 8, 0}, {4, 7, 0}, {4, 8, 0}, {5, 8, 0}, {6, 6, 0}, {7, 7, 0}, {8, 8, 0},
