@@ -187,7 +187,11 @@ func (o *observer) Greeted(g wire.Greeting) error {
 		return wire.ErrOtherKind
 	}
 	c.listener.name(c, g.Secret)
-	c.stream.Offer(c.nextOffer(false))
+	if c.demands() { // the program will not write before the dialer has joined
+		o.Asked()
+	} else {
+		c.stream.Offer(c.nextOffer(false))
+	}
 	return nil
 }
 
@@ -234,7 +238,7 @@ func (c *connection) refreshOffer() {
 
 func (l *listener) offer(wait bool) wire.Offer {
 	l.mu.Lock()
-	offer, keeper := wire.Offer{Closed: l.closed, Host: hostaddr.Namespace()}, cmp.Or(l.anywhere.keeper, l.beside.keeper)
+	offer, keeper := wire.Offer{Closed: l.closed, Demands: l.demands(), Host: hostaddr.Namespace()}, cmp.Or(l.anywhere.keeper, l.beside.keeper)
 	if l.desk != nil {
 		offer.Port, offer.Slot = addrPortOf(l.addr).Port(), l.desk.Slot
 	}

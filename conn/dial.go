@@ -117,7 +117,8 @@ func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address s
 	makeRoom(c.stream.Socket().FD())
 	if fast && s.greets {
 		_ = c.stream.Greet(wire.Greeting{Messages: s.backend.Messages, Secret: wire.NewSecret()}) // the program's first call finds a failure
-	} else if fast && !s.demands() {
+	}
+	if fast && !s.demands() {
 		c.scheduleLook()
 	}
 	visit.arrive(c)

@@ -251,6 +251,9 @@ func (o *observer) Offered(offer wire.Offer) {
 	defer o.mu.Unlock()
 	o.offer = &offer
 	o.offers++
+	if offer.Demands && o.listener == nil && o.join == nil && !o.info.Tied {
+		go (*connection)(o).startJoin(byQuestion)
+	}
 }
 
 var errNoOffer = fmt.Errorf(`%w: the server did not answer; it is stalled, or does not listen on the network "sluice"`, syscall.ETIMEDOUT)

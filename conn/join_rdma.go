@@ -120,16 +120,18 @@ func explainSilence(err error, to netip.AddrPort) error {
 const lookAfter = 250 * time.Millisecond
 
 // scheduleLook is for a listener that demands RDMA. It holds the connection back until that has
-// joined, and cannot say so to a dialer that has not greeted.
+// joined. It says so only to a dialer that has greeted, whose program may not be reading.
 func (c *connection) scheduleLook() {
 	host := addrPortOf(c.remote).Addr()
-	if !c.allowed.has(RDMA) || !c.rdmaReaches(host) || !c.lists(host) {
+	if !c.greets && (!c.allowed.has(RDMA) || !c.rdmaReaches(host) || !c.lists(host)) {
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.after(lookAfter, func() {
-		if c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack() {
+		if c.greets {
+			c.stream.Pump()
+		} else if c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack() {
 			c.startJoin(byQuestion)
 		}
 	})

@@ -92,6 +92,8 @@ type Offer struct {
 	Closed bool
 	// Early says that the listener has not waited to learn its RDMA addresses.
 	Early bool
+	// Demands says that the listener holds the connection back until it has joined.
+	Demands bool
 	// Host stands for the listener's network namespace. Port and Slot name its desk there,
 	// unless Port is zero.
 	Host [8]byte
@@ -108,7 +110,7 @@ const (
 
 // Append adds the offer to b.
 func (o Offer) Append(b []byte) []byte {
-	b = binary.LittleEndian.AppendUint16(append(b, flag(o.Closed)|flag(o.Early)<<1, o.Slot), o.Port)
+	b = binary.LittleEndian.AppendUint16(append(b, flag(o.Closed)|flag(o.Early)<<1|flag(o.Demands)<<2, o.Slot), o.Port)
 	return AppendAddrs(append(b, o.Host[:]...), o.RDMA)
 }
 
@@ -117,5 +119,5 @@ func ParseOffer(b []byte) (Offer, error) {
 	if len(b) < offerHeadSize {
 		return Offer{}, Violation("it sent an offer that is too short")
 	}
-	return Offer{b[0]&1 != 0, b[0]&2 != 0, [8]byte(b[4:]), binary.LittleEndian.Uint16(b[2:]), b[1], ParseAddrs(b[offerHeadSize:])}, nil
+	return Offer{b[0]&1 != 0, b[0]&2 != 0, b[0]&4 != 0, [8]byte(b[4:]), binary.LittleEndian.Uint16(b[2:]), b[1], ParseAddrs(b[offerHeadSize:])}, nil
 }
