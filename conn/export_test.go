@@ -6,6 +6,13 @@ import (
 	"slices"
 )
 
+// FirstMemory is the least time for which a failure is remembered, and StepLimit the most for
+// which a join waits.
+const (
+	FirstMemory = firstMemory
+	StepLimit   = stepLimit
+)
+
 // StatusOf is a connection's entry in Connections. So it makes none join.
 func StatusOf(c net.Conn) Status { return c.(*Conn).c.status() }
 

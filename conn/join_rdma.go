@@ -54,7 +54,7 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 	var failure error
 	for _, p := range c.pairsFor(offer.RDMA) {
 		err := c.routeTo(p.from, p.to).try(why, func() error { return c.joinAt(ctx, why, p.from, p.to) })
-		if err == nil || ctx.Err() != nil {
+		if err == nil || ctx.Err() != nil || errors.Is(err, errCrowded) { // the other addresses lead to the same listener
 			return err
 		}
 		failure = cmp.Or(failure, err)
