@@ -17,7 +17,13 @@ import (
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+// nobody stands for the users that have no mapping, as in a user namespace.
+const nobody = 1<<31 - 2
+
+func TestMain(m *testing.M) {
+	unmapped = func() int { return nobody }
+	testenv.Main(m)
+}
 
 func must(t *testing.T, err error) {
 	t.Helper()
@@ -58,7 +64,7 @@ func TestCallBecomesARing(t *testing.T) {
 	port, rings := ownPort(t), make(chan path.Path, 1)
 	open(t, port, func(c *Call, r Request) {
 		p, err := c.Ring(false)
-		if r != sample || c.UID != Mapped(os.Getuid()) || err != nil {
+		if r != sample || c.UID != os.Getuid() || err != nil {
 			t.Errorf("user %d asked %+v: %v", c.UID, r, err)
 		}
 		rings <- p
@@ -172,10 +178,7 @@ func TestSilentCallersAreDropped(t *testing.T) {
 }
 
 func TestUserWithoutAMappingIsNobody(t *testing.T) {
-	original := unmapped
-	defer func() { unmapped = original }()
-	unmapped = func() int { return 65534 }
-	if Mapped(65534) != -1 || Mapped(1000) != 1000 {
-		t.Errorf("got %d and %d", Mapped(65534), Mapped(1000))
+	if Mapped(nobody) != -1 || Mapped(1000) != 1000 {
+		t.Errorf("got %d and %d", Mapped(nobody), Mapped(1000))
 	}
 }

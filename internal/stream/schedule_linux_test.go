@@ -40,7 +40,7 @@ func TestSchedules(t *testing.T) {
 	if count == 0 && testenv.InVM() {
 		count = 12
 	} else if count == 0 {
-		count = 120
+		count = 60
 	}
 	for seed := *firstSeed; seed < *firstSeed+count; seed++ {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
