@@ -142,6 +142,7 @@ func withControl(d *net.Dialer, first func(address string, raw syscall.RawConn))
 func (c *connection) demand(ctx context.Context, deadline time.Time) error {
 	bounded, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
+	c.demandBy, _ = bounded.Deadline()
 	err := c.awaitJoin(bounded, byDemand)
 	switch {
 	case err == nil:

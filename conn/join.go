@@ -43,6 +43,8 @@ type joiner struct {
 	// These never change. desk, if not nil, is where a listener on this host can ask for a join.
 	tcpDialer *net.Dialer
 	desk      *dialerDesk
+	// demandBy is set before a dial demands a path, to when that gives up.
+	demandBy time.Time
 
 	// join is the one that is under way.
 	join *join

@@ -30,7 +30,7 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 		return err
 	}
 	// This host's lack of a device is remembered once, and not for each peer.
-	if err := c.routeTo(netip.Addr{}, netip.AddrPort{}).try(why, func() error { return setup.CheckHost(ctx, c.setupConfig()) }); err != nil {
+	if err := c.routeTo(netip.Addr{}, netip.AddrPort{}).try(why, func() error { return c.checkHost(ctx, why) }); err != nil {
 		return err
 	}
 
@@ -60,6 +60,16 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 		failure = cmp.Or(failure, err)
 	}
 	return cmp.Or(failure, errNotOffered)
+}
+
+// checkHost ends a little before a dial that demands RDMA would, so that it can name a hung device.
+func (c *connection) checkHost(ctx context.Context, why motive) error {
+	if why == byDemand {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, c.demandBy)
+		defer cancel()
+	}
+	return setup.CheckHost(ctx, c.setupConfig())
 }
 
 // lists reports whether a dial that has not greeted may try RDMA for an address. Under auto,
