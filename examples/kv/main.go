@@ -1,31 +1,31 @@
-// Kv is a cache on the message API. A client puts by message, learns where a value is
-// by message, and fetches it by one-sided READ from one window that stays open. A version
-// and a checksum show whether the value changed meanwhile, and the client then asks again.
+// Kv is a cache of blocks, such as inference servers keep of the attention state of the prompts that
+// they have seen. A worker asks by message where a batch of blocks lies, and then reads or writes them
+// all in one call, between the server's memory and scattered pages of its own.
 //
-//	kv                       a demonstration on shared memory
-//	kv -serve -addr ADDRESS
-//	kv -addr ADDRESS -put KEY VALUE
-//	kv -addr ADDRESS -get KEY
+//	kv                            a demonstration in one process
+//	kv -serve -addr ADDRESS       the cache, one for each host
+//	kv -addr ADDRESS WORD...      a worker, with a block for each word of its prompt
 //
-// Between hosts, add -network rdma, and on iWARP also -trust-peers, at both ends.
-// There is no authentication: every client can read and replace every value.
+// It uses shared memory within a host, RDMA between hosts that have it, and otherwise TCP.
+// There is no authentication: every client can read and overwrite every block.
 package main
 
 import (
+	"bytes"
 	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"io"
 	"log"
+	"math/rand/v2"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/sluice-rdma/sluice/cm"
+	"github.com/sluice-rdma/sluice/mempool"
 )
-
-const cacheSlots = 256
 
 func main() {
 	log.SetFlags(0)
@@ -40,64 +40,75 @@ func main() {
 func run(ctx context.Context, args []string, out io.Writer) error {
 	cfg := &cm.Config{MaxMessageSize: maxMessage}
 	flags := flag.NewFlagSet("kv", flag.ExitOnError)
-	network := flags.String("network", "shm", "shm or rdma")
+	network := flags.String("network", "sluice", "sluice for the best transport, or shm or rdma to demand one")
 	addr := flags.String("addr", "127.0.0.1:0", "the server's `address`")
 	serve := flags.Bool("serve", false, "be the server, until SIGINT or SIGTERM")
-	put := flags.String("put", "", "store the last argument under this `key`")
-	get := flags.String("get", "", "print the value of this `key`")
-	flags.BoolVar(&cfg.TrustPeers, "trust-peers", false, "allow READ on a device that cannot confine a key to one connection")
+	size := flags.Int("blocks", 1024, "how many blocks of 64 KiB the server holds")
+	flags.BoolVar(&cfg.TrustPeers, "trust-peers", false, "let a device move blocks although it cannot confine a key to one connection")
 	_ = flags.Parse(args) // it exits on an error
-
-	putting, getting := *put != "", *get != ""
-	if flags.NArg() > 1 || putting != (flags.NArg() == 1) || putting && getting || *serve && (putting || getting) {
-		return errors.New("after any other flags, give one of -serve, -put KEY VALUE and -get KEY, or none for a demonstration")
+	if *size < 1 || flags.NArg() > maxBatch || *serve && flags.NArg() > 0 {
+		return fmt.Errorf("give -serve with at least one block, or a prompt of up to %d words, or neither for a demonstration", maxBatch)
 	}
-	if !putting && !getting {
+
+	prompts := [][]string{flags.Args()}
+	if flags.NArg() == 0 {
 		l, err := cm.Listen(ctx, *network, *addr, cfg)
 		if err != nil {
 			return err
 		}
 		*addr = l.Addr().String()
 		fmt.Fprintln(out, "listening on", *addr)
+		store := newCache(make([]byte, *size*blockSize))
 		if *serve {
-			return newCache(cacheSlots).serve(ctx, l)
+			return store.serve(ctx, l)
 		}
 		ctx, stop := context.WithCancel(ctx)
 		defer stop()
-		go newCache(cacheSlots).serve(ctx, l) //nolint:errcheck // a failure shows in the client
+		go store.serve(ctx, l) //nolint:errcheck // a failure shows in the client
+		prompts = [][]string{strings.Fields("how does a sluice work"), strings.Fields("how does a lock gate work")}
 	}
 	c, err := dial(ctx, *network, *addr, cfg)
 	if err != nil {
 		return err
 	}
-	defer c.close()
-	if putting {
-		return c.put(ctx, *put, []byte(flags.Arg(0)))
-	} else if !getting {
-		return demonstrate(ctx, c, out)
-	}
-	value, err := c.get(ctx, *get)
-	if err == nil {
-		_, err = fmt.Fprintf(out, "%s\n", value)
-	}
-	return err
-}
-
-// A put does not tell the client's gets, so they find the change as any other client's would.
-func demonstrate(ctx context.Context, c *client, out io.Writer) error {
-	for _, state := range []string{"open", "shut"} {
-		if err := c.put(ctx, "gate", []byte(state)); err != nil {
+	defer c.Close()
+	for _, prompt := range prompts {
+		hits, err := prefill(ctx, c, prompt)
+		if err != nil {
 			return err
 		}
-		fmt.Fprintf(out, "put gate = %s\n", state)
-		for range 2 {
-			c.lookups, c.reads, c.retries = 0, 0, 0
-			value, err := c.get(ctx, "gate")
-			if err != nil {
-				return err
-			}
-			fmt.Fprintf(out, "  got %s: lookups %d, READs %d, changes detected %d\n", value, c.lookups, c.reads, c.retries)
-		}
+		fmt.Fprintf(out, "%q: %d blocks from the cache, %d computed\n", strings.Join(prompt, " "), hits, len(prompt)-hits)
 	}
 	return nil
 }
+
+// prefill gets the blocks of a prompt that the cache has, computes the others, and puts those.
+func prefill(ctx context.Context, c *client, prompt []string) (hits int, err error) {
+	// A device uses the pool's memory with no copy. A worker's free pages are in no order.
+	pages, err := mempool.Get(len(prompt) * blockSize)
+	if err != nil {
+		return 0, err
+	}
+	defer pages.Release() //nolint:errcheck // only a second Release fails
+	var blocks [][]byte
+	for _, page := range rand.Perm(len(prompt)) {
+		blocks = append(blocks, pages.Bytes()[page*blockSize:][:blockSize])
+	}
+
+	keys := keysOf(prompt)
+	found, err := c.get(ctx, keys, blocks)
+	if err != nil {
+		return 0, err
+	}
+	for i, k := range keys {
+		if !found[i] {
+			copy(blocks[i], compute(k))
+		} else if hits++; !bytes.Equal(blocks[i], compute(k)) {
+			return 0, fmt.Errorf("the cache has a wrong block for word %d", i+1)
+		}
+	}
+	return hits, c.put(ctx, keys, blocks)
+}
+
+// compute stands in for the model.
+func compute(k key) []byte { return bytes.Repeat(k[:], blockSize/len(k)) }

@@ -1,54 +1,39 @@
 package main
 
 import (
+	"crypto/sha256"
 	"encoding/binary"
-	"hash/crc32"
 )
 
-// The server's first message is replyOK and the rcqp.Remote of its slots. After that,
-// each request gets one reply. A request is an op, the key's length in one byte, the
-// key, and for opPut the value.
+// The server's first message is the rcqp.Remote of all its blocks. After that the client sends an
+// op and up to maxBatch keys, and the server answers with a slot for each. The client has a lease on
+// those slots while it reads or writes them, and then sends opDone, or opCommit for a put.
 const (
+	opGet    = 'g'
 	opPut    = 'p'
-	opLocate = 'l'
+	opCommit = 'c'
+	opDone   = 'd'
 
-	replyOK      = 'k' // to a request, a location follows
-	replyMissing = 'm'
-	replyError   = 'e' // its text follows
-)
+	// noSlot answers a get of a key that is missing, and a put of one that needs or gets no room.
+	noSlot = 1<<32 - 1
 
-// A slot holds a version, a checksum of that version and the value, and the value.
-// No version is used twice, even for another key.
-const (
-	slotSize   = 4096
-	headerSize = 12
-	maxValue   = slotSize - headerSize
-	maxKey     = 255
-	maxMessage = 2 + maxKey + maxValue
+	blockSize  = 64 << 10
+	maxBatch   = 1024
+	maxMessage = 1 + maxBatch*len(key{})
 )
 
 var le = binary.LittleEndian
 
-// A location says where one version of a value was put.
-type location struct {
-	Version      uint64
-	Slot, Length uint32
-}
+// A key names a block by all that it was computed from, so a block never changes.
+type key [sha256.Size]byte
 
-func (at location) offset() int64 { return int64(at.Slot) * slotSize }
-
-func checksum(version, value []byte) uint32 {
-	return crc32.Update(crc32.ChecksumIEEE(version), crc32.IEEETable, value)
-}
-
-func fillSlot(slot []byte, version uint64, value []byte) {
-	le.PutUint64(slot, version)
-	le.PutUint32(slot[8:], checksum(slot[:8], value))
-	copy(slot[headerSize:], value)
-}
-
-// intact reports whether a copy of a slot holds all of this version. A READ that meets a
-// write sees any mix of old and new bytes, so the version alone would not be enough.
-func intact(slot []byte, version uint64) bool {
-	return le.Uint64(slot) == version && le.Uint32(slot[8:]) == checksum(slot[:8], slot[headerSize:])
+// keysOf returns a key for each token of a prompt, which stands for the prompt up to there.
+func keysOf(tokens []string) []key {
+	keys := make([]key, len(tokens))
+	var last key
+	for i, token := range tokens {
+		last = sha256.Sum256(append(last[:], token...))
+		keys[i] = last
+	}
+	return keys
 }

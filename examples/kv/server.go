@@ -2,67 +2,93 @@ package main
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"io"
 	"log"
+	"slices"
 	"sync"
 
 	"github.com/sluice-rdma/sluice/cm"
 	"github.com/sluice-rdma/sluice/rcqp"
 )
 
-// A cache keeps each value in a slot. When all are taken, a new key evicts the oldest.
+// A cache only decides where blocks go. The clients move them.
 type cache struct {
-	// mu is held for each request. Clients read slots without it.
-	mu      sync.Mutex
-	slots   []byte
-	keys    []string // by slot
-	index   map[string]location
-	next    int // the slot for the next new key
-	version uint64
+	blocks []byte
+
+	mu    sync.Mutex // guards the fields below
+	slots []slot
+	index map[key]uint32
+	// hand goes round the slots to find one to reuse.
+	hand uint32
 }
 
-func newCache(slots int) *cache {
-	return &cache{slots: make([]byte, slots*slotSize), keys: make([]string, slots), index: map[string]location{}}
+type slot struct {
+	key key
+	// leases counts the clients that are reading or writing it.
+	leases int
+	// full says that the index has it, and used that it was read since the hand last passed.
+	full, used bool
 }
 
-// put overwrites in place, which is how a client learns that its location is stale.
-func (c *cache) put(key string, value []byte) {
-	at, ok := c.index[key]
-	if !ok {
-		delete(c.index, c.keys[c.next])
-		at.Slot, c.keys[c.next] = uint32(c.next), key
-		c.next = (c.next + 1) % len(c.keys)
-	}
-	c.version++
-	at.Version, at.Length = c.version, uint32(len(value))
-	fillSlot(c.slots[at.offset():], at.Version, value)
-	c.index[key] = at
+func newCache(blocks []byte) *cache {
+	return &cache{blocks: blocks, slots: make([]slot, len(blocks)/blockSize), index: map[key]uint32{}}
 }
 
-func (c *cache) answer(request []byte) []byte {
-	if len(request) < 2 || request[1] == 0 || len(request) < 2+int(request[1]) {
-		return errorReply("the request has no key")
-	}
-	end := 2 + int(request[1])
-	op, key, value := request[0], string(request[2:end]), request[end:]
+// lease returns a slot for each key.
+func (c *cache) lease(op byte, keys []byte) (leased []uint32) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if op == opPut && len(value) <= maxValue {
-		c.put(key, value)
-	} else if op != opLocate || len(value) > 0 {
-		return errorReply("the request is malformed")
+	for k := range slices.Chunk(keys, len(key{})) {
+		i, found := c.index[key(k)]
+		switch {
+		case found && op == opGet:
+			c.slots[i].used = true
+		case !found && op == opPut:
+			i = c.evictFor(key(k))
+		default:
+			i = noSlot
+		}
+		if leased = append(leased, i); i != noSlot {
+			c.slots[i].leases++
+		}
 	}
-	at, ok := c.index[key]
-	if !ok {
-		return []byte{replyMissing}
-	}
-	reply, _ := binary.Append([]byte{replyOK}, le, at) // a struct of integers cannot fail
-	return reply
+	return leased
 }
 
-func errorReply(text string) []byte { return append([]byte{replyError}, text...) }
+// evictFor spares a slot that was read once, and one that is leased always.
+func (c *cache) evictFor(k key) uint32 {
+	for range 2 * len(c.slots) {
+		i, s := c.hand, &c.slots[c.hand]
+		c.hand = (c.hand + 1) % uint32(len(c.slots))
+		if s.leases > 0 || s.used {
+			s.used = false
+			continue
+		}
+		if s.full {
+			delete(c.index, s.key)
+		}
+		*s = slot{key: k}
+		return i
+	}
+	return noSlot
+}
+
+// release ends leases. With commit, the blocks that were written can be found from now on.
+func (c *cache) release(leased []uint32, commit bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, i := range leased {
+		if i == noSlot {
+			continue
+		}
+		s := &c.slots[i]
+		s.leases--
+		if _, found := c.index[s.key]; commit && !found { // another client may have been faster
+			c.index[s.key], s.full = i, true
+		}
+	}
+}
 
 // serve returns once ctx has ended, and l and its connections are closed.
 func (c *cache) serve(ctx context.Context, l *cm.Listener) error {
@@ -77,7 +103,6 @@ func (c *cache) serve(ctx context.Context, l *cm.Listener) error {
 			return err
 		}
 		clients.Go(func() {
-			defer q.Close() // which closes its window too
 			if err := c.serveClient(ctx, q); err != io.EOF && ctx.Err() == nil {
 				log.Print(err)
 			}
@@ -86,20 +111,37 @@ func (c *cache) serve(ctx context.Context, l *cm.Listener) error {
 }
 
 func (c *cache) serveClient(ctx context.Context, q *rcqp.QP) error {
-	window, err := q.Expose(ctx, c.slots)
+	var leased []uint32
+	defer func() {
+		// No write lands after Close, so the slots of a client that failed can be used again.
+		_ = q.Close()
+		c.release(leased, false)
+	}()
+	// All clients' windows share one registration.
+	window, err := q.ExposeWritable(ctx, c.blocks)
 	if err != nil {
-		return errors.Join(err, q.Send(ctx, errorReply(err.Error())))
+		return err
 	}
-	remote, _ := window.Remote().MarshalBinary() // it never fails
-	for reply := append([]byte{replyOK}, remote...); ; {
-		if err := q.Send(ctx, reply); err != nil {
-			return err
+	reply, _ := window.Remote().MarshalBinary() // it never fails
+	for err = q.Send(ctx, reply); err == nil; {
+		var m rcqp.Message
+		if m, err = q.Recv(ctx); err != nil {
+			break
 		}
-		request, err := q.Recv(ctx)
-		if err != nil {
-			return err
+		switch b := m.Bytes(); {
+		case len(b) == 1 && (b[0] == opDone || b[0] == opCommit):
+			c.release(leased, b[0] == opCommit)
+			leased = nil
+		case len(b)%len(key{}) == 1 && (b[0] == opGet || b[0] == opPut) && leased == nil:
+			leased, reply = c.lease(b[0], b[1:]), reply[:0]
+			for _, i := range leased {
+				reply = le.AppendUint32(reply, i)
+			}
+			err = q.Send(ctx, reply)
+		default:
+			err = errors.New("a client's request is malformed")
 		}
-		reply = c.answer(request.Bytes())
-		_ = request.Release() // only a second Release fails
+		_ = m.Release() // only a second Release fails
 	}
+	return err
 }
