@@ -305,7 +305,7 @@ func TestOnlyFastWorkingPortsShareTheLoad(t *testing.T) {
 		return map[string]int64{"fast": 200, "half": 100, "slow": 25, "down": 800}[p.Device]
 	}
 	all, _ := hostAddrs()
-	if got := fmt.Sprint(Fastest(Config{Provider: h}, append(all, all...))); got != "[10.0.0.1 10.0.0.2]" {
+	if got := fmt.Sprint(Fastest(Config{Open: func() (verbs.Provider, error) { return h, nil }}, append(all, all...))); got != "[10.0.0.1 10.0.0.2]" {
 		t.Errorf("the fastest are %s", got)
 	}
 }
