@@ -54,8 +54,8 @@ type Config struct {
 	WindowSize int
 
 	// RecvDepth (3 to 64) and SendDepth (1 to 64) are the queue depths to ask the
-	// device for. It may grant less. Both default to 16. Each receive pins 2 KiB,
-	// and up to 68 KiB while bulk data flows.
+	// device for. It may grant less. Both default to 16, or to 8 where less than 32 MiB
+	// may be pinned. Each receive pins 4 KiB, and up to 68 KiB while bulk data flows.
 	RecvDepth, SendDepth int
 
 	// Poll says whether a goroutine that waits for the peer spins first: "auto" while that
@@ -125,7 +125,7 @@ func (c *Config) settings(network string) (*settings, error) {
 	set := backend.Of(&c.carrier)
 	s := &settings{
 		network: network, tcpNetwork: "tcp", backend: set, log: cmp.Or(c.Logger, silent), liveness: c.LivenessTimeout, window: c.WindowSize,
-		queues: link.Config{RecvDepth: cmp.Or(c.RecvDepth, link.DefaultDepth), SendDepth: cmp.Or(c.SendDepth, link.DefaultDepth), Pool: set.MemoryPool()},
+		queues: link.Config{RecvDepth: c.RecvDepth, SendDepth: c.SendDepth, Pool: set.MemoryPool()},
 	}
 	var pollErr, fabricErr, choiceErr error
 	s.stream.CloseTimeout = cmp.Or(c.CloseTimeout, 10*time.Second)
@@ -148,8 +148,8 @@ func (c *Config) settings(network string) (*settings, error) {
 	}
 	return s, cmp.Or(c.checkChoices(), pollErr, fabricErr, choiceErr,
 		backend.InRange("WindowSize", cmp.Or(s.window, tunedWindow), 1<<10, 1<<30),
-		backend.InRange("RecvDepth", s.queues.RecvDepth, link.MinRecvDepth, link.MaxDepth),
-		backend.InRange("SendDepth", s.queues.SendDepth, link.MinSendDepth, link.MaxDepth),
+		backend.InRange("RecvDepth", cmp.Or(c.RecvDepth, link.DefaultDepth), link.MinRecvDepth, link.MaxDepth),
+		backend.InRange("SendDepth", cmp.Or(c.SendDepth, link.DefaultDepth), link.MinSendDepth, link.MaxDepth),
 	)
 }
 

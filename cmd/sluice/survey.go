@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"path"
 	"slices"
 	"strings"
@@ -99,20 +100,18 @@ func (s *survey) checkPermissions(h host) {
 	s.Checks.add("permissions", good, "this user may use /dev/infiniband")
 }
 
-// connectionBytes is what a connection with the default depths pins: its receives, four
-// buffers for sending, the source of its inline sends, and its queues.
-func connectionBytes(l verbs.Limits) int64 {
-	return int64((link.DefaultDepth+4)*link.SmallSize + link.DefaultDepth*min(l.InlineSize, bareInline) + l.QueueBytes)
-}
-
 func (s *survey) checkMemlock(h host, devices []probe.Device) {
 	const remedy = `raise it with "ulimit -l", systemd's LimitMEMLOCK or docker's --ulimit memlock`
-	each := connectionBytes(verbs.Limits{})
-	for _, d := range devices {
-		each = max(each, connectionBytes(d.Limits))
-	}
 	limit, limited := h.lockLimit()
-	room := fmt.Sprintf("room for about %d connections of %d KiB", (limit-limit/8)/each, each>>10)
+	budget := limit - limit/8
+	if !limited {
+		budget = math.MaxInt64
+	}
+	each := link.Bytes(verbs.Limits{}, budget)
+	for _, d := range devices {
+		each = max(each, link.Bytes(d.Limits, budget))
+	}
+	room := fmt.Sprintf("room for about %d connections of %d KiB", budget/each, each>>10)
 	switch {
 	case !limited:
 		s.Checks.add("memlock", good, "no limit binds this process; a connection pins %d KiB", each>>10)

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"syscall"
@@ -10,14 +11,16 @@ import (
 )
 
 const (
-	// SmallSize is the size of the receives that a connection always has.
-	SmallSize = 2 << 10
+	// SmallSize is the size of the receives that a connection always has. It holds 4 KiB, and the
+	// headers of a frame and a call.
+	SmallSize = 4<<10 + 128
 	// LargeSize is that of the borrowed ones. It holds 64 KiB and a header.
 	LargeSize = 68 << 10
 
-	// DefaultDepth is the depth of both queues, unless it is configured.
+	// DefaultDepth is the depth of both queues, unless it is configured. A budget below ampleBudget
+	// halves it, so that the usual 8 MiB of locked memory hold 100 connections.
 	DefaultDepth = 16
-	smallSends   = 4
+	ampleBudget  = 32 << 20
 	// windowSlots are for binds and invalidations, which should not wait for READs.
 	windowSlots = 4
 )
@@ -34,7 +37,7 @@ func transferBytes(limits verbs.Limits) int {
 	return 1 << 20
 }
 
-// Config is what to ask of the device, which may grant less.
+// Config is what to ask of the device, which may grant less. A depth of zero is the default.
 type Config struct {
 	RecvDepth, SendDepth int
 	Pool                 *pool.Pool
@@ -46,6 +49,25 @@ type Config struct {
 type depths struct{ recv, send, read int }
 
 func (d depths) total() int { return d.recv + d.send + d.read }
+
+func defaultDepth(budget int64) int {
+	if budget < ampleBudget {
+		return DefaultDepth / 2
+	}
+	return DefaultDepth
+}
+
+// reserve returns the size of a link's own memory: its receives, a few buffers for sending, and
+// the source of its inline sends.
+func (d depths) reserve(limits verbs.Limits) int {
+	size := (d.recv+min(max(d.send/4, 1), 4))*SmallSize + d.send*limits.InlineSize
+	return (size + pool.Alignment - 1) / pool.Alignment * pool.Alignment
+}
+
+// Bytes returns how much of a budget a link with the default depths takes.
+func Bytes(limits verbs.Limits, budget int64) int64 {
+	return int64(depths{recv: defaultDepth(budget), send: defaultDepth(budget)}.reserve(limits) + limits.QueueBytes)
+}
 
 // fit shrinks d to the given queue and CQ sizes, and reports whether it still works.
 func (d *depths) fit(recvQueue, sendQueue, cq int) bool {
@@ -81,13 +103,13 @@ func (d *depths) halve() bool {
 // reject, and must destroy ep.
 func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 	l := &Link{ep: ep, dev: ep.Device(), limits: ep.Device().Limits(), pool: cfg.Pool}
-	d := depths{cfg.RecvDepth, cfg.SendDepth, readDepth(l.limits)}
+	depth := defaultDepth(l.pool.Limit(l.dev))
+	d := depths{cmp.Or(cfg.RecvDepth, depth), cmp.Or(cfg.SendDepth, depth), readDepth(l.limits)}
 	if l.limits.Invalidates && d.read > 0 {
 		d.read += windowSlots
 	}
 	stagingSize := d.send * l.limits.InlineSize
-	size := stagingSize + (d.recv+min(d.send, smallSends))*SmallSize
-	reserved, err := l.pool.Reserve(l.dev, (size+pool.Alignment-1)/pool.Alignment*pool.Alignment)
+	reserved, err := l.pool.Reserve(l.dev, d.reserve(l.limits))
 	if err != nil {
 		return nil, err
 	}

@@ -92,6 +92,13 @@ func (p *Pool) SetLimit(limit int64) {
 	}
 }
 
+// Limit returns the budget for dev's kind of memory.
+func (p *Pool) Limit(dev verbs.Device) int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.ledgerOf(dev).limit
+}
+
 // pinCost is what the kernel charges for registering mem.
 func pinCost(dev verbs.Device, mem []byte) int {
 	if !dev.Limits().Pins {
