@@ -24,6 +24,23 @@ func init() {
 			perftest("ib_read_bw", mode.name, kindPull, parseBandwidth, append(mode.options, "--noPeak")...),
 		)
 	}
+	contenders = append(contenders, perftestOfBlocks("ib_read_bw", kindReadBlocks), perftestOfBlocks("ib_write_bw", kindWriteBlocks))
+}
+
+// perftestOfBlocks counts a batch's worth of the tool's messages as one operation.
+func perftestOfBlocks(command string, k kind) *contender {
+	ofOneBlock := func(w *workload) *workload { return &workload{size: w.blockSize()} }
+	c := perftest(command, "blocks", k, func(w *workload, output string) (sample, error) {
+		s, err := parseBandwidth(ofOneBlock(w), output)
+		return meanOnly(s.mean * blocksPerBatch), err
+	}, "--noPeak")
+	commands := c.tool.commands
+	c.runs = func(w *workload) bool { return w.kind == k && w.delay == 0 }
+	c.tool.commands = func(t trial, port string, n int) (server, client []string, err error) {
+		t.workload = ofOneBlock(t.workload)
+		return commands(t, port, n*blocksPerBatch)
+	}
+	return c
 }
 
 func perftest(command, mode string, k kind, parse func(*workload, string) (sample, error), options ...string) *contender {

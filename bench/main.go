@@ -21,6 +21,7 @@
 // These groups of workloads run only on request:
 //
 //	-workloads sizes -charts DIR   latency and throughput by message size, drawn as SVG
+//	-workloads blocks              batches of 256 scattered blocks, beside writev and readv, or ib_read_bw and ib_write_bw
 //	-workloads quiet               CPU time of a request, at 100 a second
 //	-workloads join                how soon a quiet connection that turns busy is on its fast path
 //	-workloads scale               what idle connections cost
@@ -92,7 +93,7 @@ func parseFlags(args []string, usage io.Writer) (*options, error) {
 	flags.SetOutput(usage)
 	flags.StringVar(&o.fabric, "fabric", fabricSHM, "shm or rdma")
 	flags.StringVar(&o.host, "host", "", "the `address` that the server listens on (default 127.0.0.1, or $RDMA_ADDR on rdma)")
-	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp` (default all but join, quiet, scale, fanin-*, memory-*, service-*, sizes-*, threshold-* and wait-*): "+workloadNames())
+	flags.TextVar(o.workloads, "workloads", o.workloads, "run the workloads that match this `regexp` (default all but join, quiet, scale, blocks-*, fanin-*, memory-*, service-*, sizes-*, threshold-* and wait-*): "+workloadNames())
 	flags.TextVar(o.contenders, "contenders", o.contenders, "run the contenders that match this `regexp`")
 	flags.StringVar(&o.remote, "remote", "", "the `command` that runs this program on the server's host")
 	flags.BoolVar(&o.benchstat, "benchstat", false, "print each round, for benchstat -col /contender")

@@ -32,6 +32,8 @@ type workload struct {
 	calls    callWorkload // for the kinds that are calls
 	load     lightLoad    // for kindMemory
 	setting  setting
+	// delay is added to each round trip of the workloads that move blocks.
+	delay time.Duration
 	// unasked says that nothing may ask a connection about its transport, which would make it
 	// join. Such a workload shows what Sluice costs by its own choice, as a multiple of TCP's cost.
 	unasked  bool

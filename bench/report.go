@@ -111,6 +111,8 @@ func printTable(out io.Writer, w *workload, rows []row) error {
 	}
 	if w.unasked {
 		notes += costsBesideTCP(w, rows)
+	} else if movesBlocks(w) {
+		notes += speedsBesideOthers(rows)
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	if _, err := io.WriteString(table, b.String()+notes); err != nil {
