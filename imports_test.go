@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"netpollconn", "rpc", "cm"},
 	{"conn", "rcqp"},
 	{"internal/message"},
-	{"internal/stream", "internal/desk"},
+	{"internal/stream", "internal/desk", "internal/vector"},
 	{"internal/rc"},
 	{"internal/setup"},
 	{"internal/link"},
@@ -40,7 +40,7 @@ var testSupport = []string{"internal/faulty", "internal/softqp", "internal/teste
 
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{
-	"rpc":         {"internal/stream", "internal/rc", "internal/remote", "internal/coarse", "internal/fifo"},
+	"rpc":         {"internal/stream", "internal/rc", "internal/remote", "internal/vector", "internal/coarse", "internal/fault", "internal/fifo", "internal/limits"},
 	"rcqp":        {"internal/message", "internal/rc"},
 	"netpollconn": {"internal/stream", "internal/rc", "internal/pool", "internal/fifo"},
 }

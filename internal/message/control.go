@@ -8,6 +8,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/vector"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -133,7 +134,7 @@ func snapshot(bufs [][]byte) (err error) {
 
 // sendBytes sends the bytes of a transfer in frames, and uses up bufs.
 func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte) error {
-	for bufs = skip(bufs, 0); len(bufs) > 0; {
+	for bufs = vector.Skip(bufs, 0); len(bufs) > 0; {
 		err := ctx.Err()
 		if err == nil {
 			err = c.beginFrame(ctx)
@@ -143,8 +144,8 @@ func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte)
 		}
 		out := &c.out
 		first := len(out.bufs) + 1
-		out.bufs = take(append(out.bufs, out.head[:]), bufs, maxChunk)
-		size := sizeOf(out.bufs[first:])
+		out.bufs = vector.Take(append(out.bufs, out.head[:]), bufs, maxChunk)
+		size := int(vector.Size(out.bufs[first:]))
 		le.PutUint32(out.head[:], prefix(k, size))
 		le.PutUint32(out.head[PrefixSize:], tag)
 		if k == kindWriteData { // stopServing interrupts the other kind, and so leaves a sender its hook
@@ -156,7 +157,7 @@ func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte)
 		if err := c.write(ctx, false); err != nil {
 			return err
 		}
-		bufs = skip(bufs, size)
+		bufs = vector.Skip(bufs, size)
 	}
 	return nil
 }

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // A frame starts with a word that has its kind above its size.
@@ -109,8 +110,8 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 	c.granted.Store(uint64(cfg.Peer.Window))
 	c.sending.init()
 	c.writing.init()
-	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(longAgo) }   // which fails only after Close
-	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(longAgo) } // the same
+	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(vector.LongAgo) }   // which fails only after Close
+	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(vector.LongAgo) } // the same
 	c.lookout.timer.Func = func() { go c.lookIn() }
 	s.Forgive()
 	c.mu.Lock()

@@ -14,6 +14,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/vector"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -218,7 +219,7 @@ func (in *input) destination() [][]byte {
 // beginFill returns the memory for the rest of the frame, or nil.
 func (c *Conn) beginFill() [][]byte {
 	in := &c.in
-	if in.parts = take(in.parts[:0], in.destination(), in.left); len(in.parts) == 0 {
+	if in.parts = vector.Take(in.parts[:0], in.destination(), in.left); len(in.parts) == 0 {
 		return nil
 	}
 	if in.target != nil {
@@ -227,23 +228,13 @@ func (c *Conn) beginFill() [][]byte {
 	return in.parts
 }
 
-// take appends the first n bytes of bufs to parts.
-func take(parts, bufs [][]byte, n int) [][]byte {
-	for i := 0; i < len(bufs) && n > 0; i++ {
-		if b := bufs[i][:min(len(bufs[i]), n)]; len(b) > 0 {
-			parts, n = append(parts, b), n-len(b)
-		}
-	}
-	return parts
-}
-
 // filled notes n more bytes of the frame.
 func (c *Conn) filled(n int) {
 	in := &c.in
 	if in.left -= n; in.target == nil {
-		in.dst = skip(in.dst, n)
+		in.dst = vector.Skip(in.dst, n)
 	} else if in.target.left -= int64(n); in.target.err == nil {
-		in.target.bufs = skip(in.target.bufs, n)
+		in.target.bufs = vector.Skip(in.target.bufs, n)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // output belongs to the holder of the writing turn.
@@ -195,29 +196,23 @@ func (c *Conn) dropFrame() {
 // connection is closed. Frames that have begun by then are finished from a copy, and count as sent.
 // The caller sees to it that the end of ctx interrupts the stream.
 func (c *Conn) write(ctx context.Context, messages bool) error {
-	bufs, begun := c.out.bufs, false
-	for {
-		n, err := c.stream.WriteBuffers(bufs...)
-		if err == nil {
-			c.endFrame()
-			return nil
-		}
-		bufs, begun = skip(bufs, n), begun || n > 0
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			_ = c.stream.SetWriteDeadline(time.Time{}) // the next write finds the stream closed
-			if err = c.whyStop(ctx); err == nil {
-				continue
-			}
-		} else if !errors.Is(err, syscall.EFAULT) {
-			c.endFrame()
-			return c.whyBroken(err)
-		}
-		if begun {
-			return c.finishLater(bufs, messages, err)
-		}
+	var stopped error
+	left, begun, err := vector.Write(c.stream, c.out.bufs, func() error {
+		stopped = c.whyStop(ctx)
+		return stopped
+	})
+	switch {
+	case err == nil:
+		c.endFrame()
+	case stopped == nil && !errors.Is(err, syscall.EFAULT):
+		c.endFrame()
+		return c.whyBroken(err)
+	case begun:
+		return c.finishLater(left, messages, err)
+	default:
 		c.dropFrame()
-		return err
 	}
+	return err
 }
 
 // whyBroken prefers what the reader has found, which may be why the stream was closed.
@@ -244,9 +239,9 @@ func (c *Conn) whyStop(ctx context.Context) error {
 
 // finishLater passes the turn to a goroutine with a copy of the rest. It fails if the memory does:
 // a transfer's frame is then filled up with zeros, and a message's costs the connection.
-func (c *Conn) finishLater(bufs [][]byte, messages bool, cause error) (err error) {
-	rest := make([]byte, sizeOf(bufs))
-	if err = fault.Gather(rest, bufs); errors.Is(cause, syscall.EFAULT) {
+func (c *Conn) finishLater(bufs [][]byte, messages bool, cause error) error {
+	rest, err := vector.Rest(bufs)
+	if errors.Is(cause, syscall.EFAULT) {
 		err = cause
 	}
 	if err != nil && messages {
@@ -267,25 +262,6 @@ func (c *Conn) finish(rest []byte, promised bool) {
 			_ = c.stream.SetWriteDeadline(time.Time{}) // the next write finds the stream closed
 		}
 	}
-}
-
-func sizeOf(bufs [][]byte) (n int) {
-	for _, b := range bufs {
-		n += len(b)
-	}
-	return n
-}
-
-// skip drops the first n bytes of bufs, and any empty slices after them.
-func skip(bufs [][]byte, n int) [][]byte {
-	for len(bufs) > 0 && n >= len(bufs[0]) {
-		n -= len(bufs[0])
-		bufs = bufs[1:]
-	}
-	if n > 0 {
-		bufs[0] = bufs[0][n:]
-	}
-	return bufs
 }
 
 // post sends a control frame, and never waits. It needs mu.

@@ -3,7 +3,6 @@ package message
 import (
 	"context"
 	"runtime"
-	"time"
 
 	"go.uber.org/atomic"
 )
@@ -47,9 +46,6 @@ func (t *turn) give() {
 		t.passed <- struct{}{}
 	}
 }
-
-// longAgo is a deadline that ends a blocked call.
-var longAgo = time.Unix(1, 0)
 
 // A hook interrupts one direction of the stream when a context ends. It stays until the next
 // context, since calls as a rule have the same one. So an interruption says only that something may

@@ -14,6 +14,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/vector"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -286,7 +287,7 @@ func (c *Conn) requestArrived(writes bool, tag uint32, ranges []byte) error {
 			}
 		}
 	}
-	s.bufs = skip(s.array, 0)
+	s.bufs = vector.Skip(s.array, 0)
 	if !writes {
 		c.reads.Push(s)
 		c.startServing()
