@@ -25,6 +25,8 @@ func TestAtomicsAreAligned(t *testing.T) {
 		"serverSession.inlined": unsafe.Offsetof(ss.inlined),
 		"serverSession.seen":    unsafe.Offsetof(ss.seen),
 		"session.progress":      unsafe.Offsetof(cs.progress),
+		"session.delivered":     unsafe.Offsetof(cs.delivered),
+		"handler.lastReply":     unsafe.Offsetof(handler{}.lastReply),
 		"session.out":           unsafe.Offsetof(cs.out),
 		"writer.queued":         unsafe.Offsetof(cs.out.queued),
 		"writer.written":        unsafe.Offsetof(cs.out.written),

@@ -1,83 +1,134 @@
 package rpc
 
-import "context"
+import (
+	"context"
+	"time"
 
-// A large body in the plain form lands in a new slice, whose size the peer has only announced.
-// So the slice grows as bytes arrive. All first steps on a connection together get firstTrust,
-// and as much again as the connection has ever delivered, up to mostTrust. A peer that has
-// been sending bodies thus has each one land in place at once.
+	"github.com/sluice-rdma/sluice/internal/rc"
+	"github.com/sluice-rdma/sluice/internal/vector"
+)
+
+// A remoteBody is a large body at its receiver. One goroutine at a time fetches from it.
+//
+// A pull costs a round trip, so a sender may push the body right behind its announcement. That is
+// only an offer: the receiver keeps no byte for which it has no place, and pulls those later. A
+// server pushes its replies. A client pushes the requests of a method whose handler has last taken
+// its whole body within promptTime, and the server then waits up to pushWait for it to do so again.
+type remoteBody struct {
+	s    *session
+	id   uint64
+	size int64
+	// pushed is for the first fetch.
+	pushed    *pull
+	announced time.Time
+	prompt    bool
+}
+
 const (
-	firstTrust = pieceSize
-	mostTrust  = 128 << 20
+	promptTime = time.Millisecond
+	pushWait   = 2 * promptTime
+	// minRead is the size of the smallest range that is worth a READ.
+	minRead = 16 << 10
+)
+
+// newRemoteBody needs the session's mu.
+func (s *session) newRemoteBody(id uint64, size int64, flags frameFlags) *remoteBody {
+	b := &remoteBody{s: s, id: id, size: size, announced: time.Now()}
+	if flags&flagPushed != 0 {
+		b.pushed = &pull{s: s, source: id, tag: id | pushTag, claimed: make(chan struct{}), changed: make(chan struct{}, 1)}
+		s.pulls[b.pushed.tag] = b.pushed
+	}
+	return b
+}
+
+// awaitClaim holds up the connection. A caller claims its reply as soon as it runs, but a handler may not.
+func (p *pull) awaitClaim() {
+	var late <-chan time.Time
+	select {
+	case <-p.claimed:
+		return
+	default:
+		if p.s.share != nil {
+			late = time.After(pushWait)
+		}
+	}
+	select {
+	case <-p.claimed:
+	case <-late:
+		p.mu.Lock()
+		unclaimed := p.size == 0
+		p.late = unclaimed
+		p.mu.Unlock()
+		if unclaimed {
+			p.close(1)
+		}
+	}
+}
+
+// claim gives a push its target, unless it is too late for that.
+func (p *pull) claim(dst [][]byte, size int64) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed || p.late {
+		return false
+	}
+	p.size, p.rest = size, dst
+	close(p.claimed)
+	return true
+}
+
+// dropPush lets the connection go on without the body.
+func (b *remoteBody) dropPush() {
+	if b != nil && b.pushed != nil {
+		b.pushed.close(b.size)
+		b.pushed = nil
+	}
+}
+
+// fetch fills the first size bytes of dst from offset on. When it returns, nothing touches them.
+func (b *remoteBody) fetch(ctx context.Context, offset int64, dst [][]byte, size int64) *Error {
+	if size == 0 {
+		return nil
+	}
+	b.prompt = size == b.size && time.Since(b.announced) < promptTime
+	dst = vector.Range(dst, 0, size)
+	if b.pushed != nil && offset == 0 && b.pushed.claim(dst, size) {
+		defer b.dropPush()
+		_, err := b.pushed.await(ctx)
+		return err
+	}
+	b.dropPush()
+	var via *rc.Path
+	if b.size > b.s.cfg.ReadThreshold && size >= minRead {
+		via = b.s.readPath()
+	}
+	return b.s.pull(ctx, b.id, offset, dst, via)
+}
+
+// The plain form needs a new slice, whose size the peer has only announced. So that starts with at
+// most firstSlice, or growth times the largest body that the connection has delivered, and grows
+// as bytes arrive.
+const (
+	firstSlice = 2 << 20
 	growth     = 4
 )
 
-// pullPlain pulls all of the body of id, and has l pay for the slice.
-func (s *session) pullPlain(ctx context.Context, id uint64, size int64, l *loan) (body []byte, err *Error) {
-	step := nextSize(max(firstTrust, s.trust.widen(0, mostTrust)/2), size)
-	if err := s.trust.take(ctx, step); err != nil {
-		return nil, err
+// fetchAll returns the body in a new slice.
+func (b *remoteBody) fetchAll(ctx context.Context) (body []byte, err *Error) {
+	for have := int64(0); have < b.size; have = int64(len(body)) {
+		n := max(firstSlice, growth*max(have, b.s.delivered.Load()))
+		if b.size <= n+n/4 { // a small rest would cost a copy of all that came before
+			n = b.size
+		}
+		grown := make([]byte, n)
+		copy(grown, body)
+		body = grown
+		if err := b.fetch(ctx, have, [][]byte{body[have:]}, n-have); err != nil {
+			return nil, err
+		}
 	}
-	body, err = s.pullMore(ctx, id, size, nil, step, l)
-	s.trust.give(step)
-	for err == nil && int64(len(body)) < size {
-		body, err = s.pullMore(ctx, id, size, body, nextSize(growth*int64(len(body)), size), l)
+	if b.size > b.s.delivered.Load() {
+		b.s.delivered.Store(b.size)
 	}
-	return body, err
-}
-
-// nextSize leaves no small rest, which would cost a copy of all that came before.
-func nextSize(want, size int64) int64 {
-	if size <= want+want/4 {
-		return size
-	}
-	return want
-}
-
-// pullMore returns a slice of the first n bytes of the body, which begins with have.
-func (s *session) pullMore(ctx context.Context, id uint64, size int64, have []byte, n int64, l *loan) ([]byte, *Error) {
-	if err := l.grow(ctx, n); err != nil {
-		return nil, err
-	}
-	body, offset := make([]byte, n), int64(len(have))
-	copy(body, have)
-	if offset > 0 {
-		l.shrink(offset)
-	}
-	s.plainPulls.Inc()
-	defer s.plainPulls.Dec()
-	if err := s.pullRange(ctx, id, size, offset, segments{body[offset:]}); err != nil {
-		return nil, err
-	}
-	s.trust.widen(n-offset, mostTrust)
 	return body, nil
-}
-
-// plainProgress changes while plain bodies arrive, and other traffic alone does not change it.
-func (s *session) plainProgress() uint64 {
-	if s.plainPulls.Load() == 0 {
-		return 0
-	}
-	return s.progress.Load()
-}
-
-// detach returns what pull does, or an error as soon as ctx ends. A READ cannot be cancelled,
-// so pull then finishes on a goroutine of its own.
-func detach(ctx context.Context, pull func() ([]byte, *Error)) ([]byte, *Error) {
-	if ctx.Done() == nil {
-		return pull()
-	}
-	var body []byte
-	pulled := make(chan *Error, 1)
-	go func() {
-		var err *Error
-		body, err = pull()
-		pulled <- err
-	}()
-	select {
-	case err := <-pulled:
-		return body, err
-	case <-ctx.Done():
-		return nil, interrupted(ctx)
-	}
 }

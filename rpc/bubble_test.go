@@ -3,12 +3,15 @@ package rpc
 import (
 	"context"
 	"log/slog"
+	"net"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
@@ -44,6 +47,43 @@ func (s *service) withholding(t *testing.T, kind byte, pass int) *Client {
 		}
 		return kept
 	}, nil)})
+}
+
+// A freezer is a connection that reads nothing between freeze and thaw.
+type freezer struct {
+	net.Conn
+	frozen atomic.Bool
+	thawed chan struct{}
+	thaw   func()
+}
+
+func newFreezer(c net.Conn) *freezer {
+	f := &freezer{Conn: c, thawed: make(chan struct{})}
+	f.thaw = sync.OnceFunc(func() { close(f.thawed) })
+	return f
+}
+
+func (f *freezer) Read(b []byte) (int, error) {
+	n, err := f.Conn.Read(b)
+	if f.frozen.Load() {
+		<-f.thawed
+	}
+	return n, err
+}
+
+func (f *freezer) Close() error {
+	f.thaw()
+	return f.Conn.Close()
+}
+
+// frozenClient returns a client that makes calls, and takes no reply.
+func (s *service) frozenClient(t *testing.T) *Client {
+	f := newFreezer(s.on.connect(t, s.address))
+	c := NewClient(f, nil)
+	t.Cleanup(func() { must(t, c.Close()) })
+	mustEcho(t, c, 0)
+	f.frozen.Store(true)
+	return c
 }
 
 // vast returns a body of n MiB that takes only one.

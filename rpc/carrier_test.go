@@ -108,7 +108,7 @@ func (c *tap) Read(b []byte) (int, error) {
 }
 
 // The kinds of frame in docs/protocol.md.
-const callFrame, pullFrame, dataFrame = 1, 4, 5
+const callFrame, dataFrame = 1, 5
 
 // frames splits a write into its whole frames, and gives each with its kind.
 func frames(b []byte) iter.Seq2[byte, []byte] {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // The pause after a failed dial doubles from minBackoff to maxBackoff.
@@ -262,12 +263,12 @@ type Reply struct {
 // caller's own memory, and the reply's body lands in the buffers of into. If they
 // are too small, the call fails with [ResourceExhausted], and Reply has the size.
 //
-// Any memory works. That of mempool.Get and mempool.Register is registered once,
-// and other memory may be copied.
+// Any memory works. On an RDMA device, that of mempool.Get and mempool.Register is registered
+// once, and other memory may be copied. If it fails, as a mapped file does that has shrunk, the
+// call's error matches syscall.EFAULT.
 //
-// Nothing touches the buffers after CallBuffers returns. So when ctx ends while the
-// peer is reading them, or a READ is filling them, it waits for that, for at most
-// [Config.StallTimeout]. It never waits for the handler.
+// Nothing touches the buffers after CallBuffers returns, which it does as soon as ctx ends. Only
+// a READ that is under way delays that, by a quarter of a second at most.
 func (c *Client) CallBuffers(ctx context.Context, method string, req Message, into [][]byte) (Reply, error) {
 	call := c.newCall(method)
 	defer call.recycle()
@@ -288,7 +289,7 @@ func (c *Client) run(ctx context.Context, call *call) error {
 		return c.invoke(ctx, call)
 	}
 	counted := new(sizes)
-	counted.request.Store(segments(call.request.Body).size())
+	counted.request.Store(vector.Size(call.request.Body))
 	return c.cfg.Interceptor(context.WithValue(ctx, infoKey{}, counted), call.method, func(ctx context.Context) error {
 		err := c.invoke(ctx, call)
 		counted.reply.Store(call.reply.Size)

@@ -21,11 +21,9 @@ var errDraining = unavailable(errors.New("the server is shutting down"))
 type clientSession struct {
 	session // first, for the alignment of its 64-bit atomics
 
-	client *Client
-	// These keep the calls and the streams within the server's limits.
-	callSlots, streamSlots *budget
-	handshakeDone          chan struct{}
-	usable                 atomic.Bool
+	client        *Client
+	handshakeDone chan struct{}
+	usable        atomic.Bool
 	// woken counts the callers that have been given a reply and have not run since.
 	// Only the goroutine with the reader role adds to it or waits for it.
 	woken sync.WaitGroup
@@ -35,23 +33,24 @@ type clientSession struct {
 	readLoopFunc func()
 
 	// The session's mu guards the fields below.
-	slots map[uint64]slot
+	slots                    map[uint64]slot
+	callPlaces, streamPlaces places
+	// pushes has the methods whose large requests the server wants pushed.
+	pushes map[string]bool
 	// lastID is the id of the newest call, and idleID what it was at the last Tick.
 	lastID, idleID uint64
 	// readerTaken says that a goroutine has the reader role, and watching that a Tick is due.
 	readerTaken, watching bool
-	// draining says that the server is shutting down, and takes no more calls.
-	draining bool
+	// retired is why there are no more calls: the server is shutting down, or the session has failed.
+	retired *Error
 }
 
 func newClientSession(c net.Conn, client *Client) *clientSession {
 	s := &clientSession{
-		client: client, slots: map[uint64]slot{}, readerTaken: true,
+		client: client, slots: map[uint64]slot{}, pushes: map[string]bool{}, readerTaken: true,
 		handshakeDone: make(chan struct{}),
 	}
-	s.callSlots = newBudget("the server's MaxCalls and MaxBytesInFlight", 0, 0, client.cfg.StallTimeout, s.progress.Load)
-	s.callSlots.keepsDeadline = true
-	s.streamSlots = newBudget("the server's MaxStreams", 0, 0, client.cfg.StallTimeout, noProgress)
+	s.callPlaces.setting, s.streamPlaces.setting = "the server's MaxCalls", "the server's MaxStreams"
 	s.tick.Func, s.readLoopFunc = s.onTick, s.readLoop
 	s.init(c, &client.cfg.Config, &client.stats, client.clock, s.failCalls)
 	return s
@@ -86,8 +85,7 @@ func (s *clientSession) handshake() error {
 		return violation("it allows no calls, or no streams")
 	}
 	s.agree(own, readOff)
-	s.callSlots.set(s.peer.maxCalls, s.peer.maxBytes)
-	s.streamSlots.set(s.peer.maxStreams, 0)
+	s.callPlaces.free, s.streamPlaces.free = s.peer.maxCalls, s.peer.maxStreams
 	return nil
 }
 
@@ -102,8 +100,12 @@ func (s *clientSession) refusalIn(hello frame) error {
 // retire refuses calls from now on. The caller holds mu.
 func (s *clientSession) retire(err *Error) {
 	s.usable.Store(false)
-	s.callSlots.close(err)
-	s.streamSlots.close(err)
+	s.retired = err
+	for _, p := range [...]*places{&s.callPlaces, &s.streamPlaces} {
+		for p.waiting.Len() > 0 {
+			oldest(&p.waiting).decide(&p.waiting, err)
+		}
+	}
 }
 
 func (s *clientSession) awaitHandshake(ctx context.Context) *Error {
@@ -119,8 +121,11 @@ func (s *clientSession) awaitHandshake(ctx context.Context) *Error {
 	}
 }
 
-// dispatch handles the frames that are buffered, and returns how many it did.
-func (s *clientSession) dispatch() (n int, err error) {
+var errNeedsLoop = errors.New("the next frame is for the read loop")
+
+// dispatch handles the frames that are buffered, and returns how many it did. A body's frames can
+// make it wait, so unless it is on the read loop, it leaves those with errNeedsLoop.
+func (s *clientSession) dispatch(onLoop bool) (n int, err error) {
 	for {
 		var f frame
 		ok, err := s.in.next(&f)
@@ -129,6 +134,9 @@ func (s *clientSession) dispatch() (n int, err error) {
 			return n, err
 		case f.kind == kindReply:
 			err = s.replyArrived(f)
+		case !onLoop && (f.kind == kindBytes || f.kind == kindData):
+			s.in.start -= s.in.need
+			return n, errNeedsLoop
 		case f.kind == kindGoAway:
 			s.goAwayArrived()
 		default:
@@ -146,7 +154,7 @@ func (s *clientSession) dispatch() (n int, err error) {
 func (s *clientSession) readLoop() {
 	read := s.conn.Read
 	for {
-		n, err := s.dispatch()
+		n, err := s.dispatch(true)
 		if err == nil && n > 0 && s.stream != nil {
 			hot := s.hot()
 			if hot {
@@ -179,14 +187,21 @@ func (s *clientSession) awaitWoken() {
 	s.out.flush()
 }
 
-// sendCall leaves a small call to the read loop's flush, if one is coming.
-func (s *clientSession) sendCall(flags frameFlags, id uint64, m *message) {
+// sendCall leaves a small call to the read loop's flush, if one is coming, and a large one to its source.
+func (s *clientSession) sendCall(id uint64, c *call, m *message) error {
+	if c.source != nil {
+		s.mu.Lock()
+		mayPush := s.pushes[c.method]
+		s.mu.Unlock()
+		return s.sendMessage(kindCall, c.source.open(id, mayPush), id, m, nil, true)
+	}
 	hold := s.batching.Load()
-	s.sendMessage(kindCall, flags, id, m, hold)
+	err := s.sendMessage(kindCall, 0, id, m, c.request.Body, hold)
 	// The flush may have come before the call was queued.
 	if hold && (!s.batching.Load() || !s.out.hasRoom(batchSize)) {
 		s.out.flush()
 	}
+	return err
 }
 
 // readOwnReply is run by a caller that has taken the reader role. It reads until
@@ -197,7 +212,11 @@ func (s *clientSession) readOwnReply(c *call) {
 	for range fills {
 		n, err := s.in.fill(s.stream.ReadPolling)
 		if err == nil {
-			_, err = s.dispatch()
+			_, err = s.dispatch(false)
+		}
+		if err == errNeedsLoop { //nolint:errorlint // it is never wrapped
+			go s.readLoopFunc()
+			return
 		}
 		if err != nil {
 			s.readFailed(err)
@@ -249,22 +268,21 @@ func (s *clientSession) onTick() {
 // free ends a slot. The caller holds mu.
 func (s *clientSession) free(id uint64, sl slot) {
 	delete(s.slots, id)
-	sl.budget.give(sl.cost)
+	sl.places.give()
 	s.closeIfDrained()
 }
 
 func (s *clientSession) goAwayArrived() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.draining {
-		s.draining = true
+	if s.retired == nil {
 		s.retire(errDraining)
 		s.closeIfDrained()
 	}
 }
 
 func (s *clientSession) closeIfDrained() {
-	if s.draining && len(s.slots) == 0 {
+	if s.retired == errDraining && len(s.slots) == 0 {
 		go func() {
 			s.out.awaitWritten()
 			s.fail(errDraining.cause)

@@ -72,21 +72,21 @@ func (c *Client) openStream(ctx context.Context, method string, counted *sizes, 
 
 func (s *clientSession) openStream(ctx context.Context, method string, counted *sizes, over chan<- error) (*Stream, *Error) {
 	m := message{name: []byte(method), metadata: appendMetadata(nil, outgoingMetadata(ctx))}
-	if err := s.check(ctx, &m, 0); err != nil {
+	if err := s.check(ctx, &m); err != nil {
 		return nil, err.unsent()
 	}
 	st := newStream(&s.session, 0, &counted.request, &counted.reply)
 	// Nothing can end the stream while it is locked, and half made.
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	id, isReader, err := s.admit(ctx, slot{stream: st, budget: s.streamSlots})
+	id, isReader, err := s.admit(ctx, slot{stream: st, places: &s.streamPlaces})
 	if err != nil {
 		return nil, err.unsent()
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		m.word = uint64(max(1, time.Until(deadline)))
 	}
-	s.sendMessage(kindCall, flagStream, id, &m, false)
+	s.sendStatus(kindCall, flagStream, id, m)
 	if isReader {
 		go s.readLoop()
 	}
@@ -138,7 +138,7 @@ func (st *Stream) replyArrived(status *Error, deferred bool) {
 	st.endOutput(end)
 	st.endLoans(end)
 	if !deferred {
-		st.endPulls(end)
+		st.endPulls(errWithdrawn)
 	}
 	st.unlock()
 }

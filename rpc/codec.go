@@ -7,6 +7,9 @@ import (
 
 	"github.com/klauspost/compress/s2"
 	"github.com/klauspost/compress/zstd"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // minCompressed is the size below which compression is not worth trying.
@@ -35,10 +38,16 @@ func zstdEncode(dst, b []byte) []byte {
 	return out.Bytes()
 }
 
-// A scratch holds a chunk in any encoding.
-type scratch [chunkSize + chunkSize/4]byte
+// A scratch holds a chunk as it is, and compressed.
+type scratch struct {
+	raw    [chunkSize]byte
+	packed [chunkSize + chunkSize/4]byte
+}
 
 var scratches = sync.Pool{New: func() any { return new(scratch) }}
+
+func newScratch() *scratch    { return scratches.Get().(*scratch) }
+func (buf *scratch) recycle() { scratches.Put(buf) }
 
 // A codec is what the two ends agreed to do to bodies.
 type codec struct {
@@ -55,73 +64,69 @@ func (c codec) sum(b []byte) uint32 {
 	return crc32.Checksum(b, castagnoli())
 }
 
+// sumOf is sum for the program's own memory.
+func (c codec) sumOf(bufs ...[]byte) (sum uint32, err error) {
+	defer fault.Catch(&err, fault.Arm())
+	for i := 0; c.checksum && i < len(bufs); i++ {
+		sum = crc32.Update(sum, castagnoli(), bufs[i])
+	}
+	return sum, nil
+}
+
 var errChecksum = errorf(DataLoss, "the body failed its CRC32C check; it was changed during the call, or damaged on the way")
 
-// encode makes a chunk of b. If it returns a scratch, the chunk lies there, and
-// the caller gives it to recycle afterwards.
-func (c codec) encode(b []byte) (chunk, *scratch) {
+// encode makes a chunk of body, in buf. It fails only with the memory.
+func (c codec) encode(buf *scratch, body [][]byte) (chunk, error) {
+	b := buf.raw[:vector.Size(body)]
+	if err := fault.Gather(b, body); err != nil {
+		return chunk{}, err
+	}
 	raw := chunk{size: len(b), sum: c.sum(b), bytes: b}
 	if c.compression == NoCompression || len(b) < minCompressed {
 		return raw, nil
 	}
-	buf := scratches.Get().(*scratch)
 	var packed []byte
 	if c.compression == Snappy {
-		packed = s2.EncodeSnappy(buf[:], b)
+		packed = s2.EncodeSnappy(buf.packed[:], b)
 	} else {
-		packed = zstdEncode(buf[:0], b)
+		packed = zstdEncode(buf.packed[:0], b)
 	}
 	if len(packed) <= len(b)-len(b)/16 {
 		raw.compressed, raw.bytes = true, packed
 	}
-	return raw, buf
-}
-
-func recycle(buf *scratch) {
-	if buf != nil {
-		scratches.Put(buf)
-	}
-}
-
-// decode fills dst, whose length is the chunk's size, and never writes beyond it.
-// intact is false if the checksum fails, and an error is a breach of the protocol.
-func (c codec) decode(dst []byte, in chunk) (intact bool, err error) {
-	dst = dst[:len(dst):len(dst)] // the decoders go by capacity
-	decoded := in.bytes
-	switch {
-	case !in.compressed:
-		copy(dst, in.bytes)
-	case c.compression == Snappy:
-		if size, sizeErr := s2.DecodedLen(in.bytes); sizeErr != nil || size != len(dst) {
-			return false, errMisencoded
-		}
-		decoded, err = s2.Decode(dst, in.bytes)
-	case c.compression == Zstd && len(dst) > 0:
-		decoded, err = zstdDecoder.DecodeAll(in.bytes, dst[:0])
-		if err == nil {
-			copy(dst, decoded) // it is there already, unless the decoder moved it
-		}
-	default:
-		return false, errMisencoded
-	}
-	if err != nil || len(decoded) != len(dst) {
-		return false, errMisencoded
-	}
-	return !c.checksum || c.sum(dst) == in.sum, nil
+	return raw, nil
 }
 
 var errMisencoded = violation("it sent a body that does not decode to its stated size")
 
-// decodeInto is like decode for a list of buffers.
-func (c codec) decodeInto(dst segments, in chunk) (intact bool, err error) {
-	if len(dst) > 0 && len(dst[0]) >= in.size {
-		return c.decode(dst[0][:in.size], in)
+// decompress never writes beyond dst, whose length is the chunk's size.
+func (c codec) decompress(dst, packed []byte) (b []byte, err error) {
+	dst = dst[:len(dst):len(dst)] // the decoders go by capacity
+	switch {
+	case c.compression == Snappy:
+		if size, err := s2.DecodedLen(packed); err == nil && size == len(dst) {
+			return s2.Decode(dst, packed)
+		}
+	case c.compression == Zstd && len(dst) > 0:
+		return zstdDecoder.DecodeAll(packed, dst[:0])
 	}
-	buf := scratches.Get().(*scratch)
-	defer recycle(buf)
-	intact, err = c.decode(buf[:in.size], in)
-	if err == nil {
-		dst.fill(buf[:in.size])
+	return nil, errMisencoded
+}
+
+// decodeInto puts as much of a chunk into dst as that holds. A failure ends the call, and an error
+// the connection.
+func (c codec) decodeInto(dst [][]byte, in chunk) (failure *Error, err error) {
+	b := in.bytes
+	if in.compressed {
+		buf := newScratch()
+		defer buf.recycle()
+		b, err = c.decompress(buf.raw[:in.size], b)
 	}
-	return intact, err
+	switch {
+	case err != nil || len(b) != in.size:
+		return nil, errMisencoded
+	case c.checksum && c.sum(b) != in.sum:
+		return errChecksum, nil
+	}
+	return faultOf(vector.Scatter(dst, b)), nil
 }

@@ -7,9 +7,10 @@ import (
 	"log/slog"
 	"maps"
 	"math"
-	"math/bits"
 	"net"
 	"time"
+
+	"github.com/sluice-rdma/sluice/internal/limits"
 )
 
 // Compression is a codec for bodies. A body, or a piece of one, that it does not
@@ -36,12 +37,11 @@ type Config struct {
 	// in what this end receives. The default is 64 KiB, and the range 1 KiB to 16 MiB.
 	MaxHeaderSize int
 
-	// StallTimeout is how long a peer may hold up a large body, by not sending it,
-	// not pulling it or not releasing it, before it loses the connection. Sending and
-	// pulling are judged by whether any body moves on the connection. It also bounds the
+	// StallTimeout is how long a peer may hold up a large body, by not sending it or not
+	// taking it while no other moves, before it loses the connection. It also bounds the
 	// handshake, how long a client may leave queued replies unread, and how long a call
-	// waits under a limit while no room comes free and no body moves; docs/rpc.md lists the
-	// waits. It does not bound a handler, or a stream that nobody reads. The default is 30 seconds.
+	// waits under a limit while no room comes free and no body moves. It does not bound a
+	// handler, or a stream that nobody reads. The default is 30 seconds.
 	StallTimeout time.Duration
 
 	// ReadThreshold is the size above which a body that this end receives is
@@ -78,16 +78,18 @@ type ServerConfig struct {
 	// MaxStreams is the same for open streams, which do not count as calls. The default is 1024.
 	MaxStreams int
 
-	// MaxBytesInFlight bounds each of three things on one connection: the bytes that
-	// came with its calls, its large plain requests, and its unpulled replies. Past
-	// it, further calls wait; a single larger body goes alone. The default is 256 MiB.
+	// MaxBytesInFlight is the memory of one connection for large requests and replies. Past it,
+	// calls that need more wait; a single larger body goes alone. The default is a quarter of
+	// MaxMemory, and at most 256 MiB.
 	MaxBytesInFlight int64
 
-	// MaxMemory bounds what all connections together hold of those things, and of streams'
-	// messages. A connection gets no more of it than is left free. Large bodies and [Reserve]
-	// wait for room. A small call or message that finds none fails with [ResourceExhausted].
-	// One call at a time may go beyond it, as may replies that were not reserved; docs/rpc.md has
-	// the worst case. The default is 4 GiB, or 1 GiB in a 32-bit program, and the least is 1 MiB.
+	// MaxMemory is the memory of all connections for requests, replies and streams' messages. A
+	// call waits for room for a large request, and for a reply like its method's last. What cannot
+	// wait and finds no room fails with [ResourceExhausted]: a small call or message, or a larger
+	// reply than that. While memory is short, a client that holds some has an eighth of StallTimeout.
+	//
+	// The default is an eighth of what the process may use, by its control group, GOMEMLIMIT or the
+	// host, and at most 1 GiB. The least is 1 MiB. One body at a time may be larger.
 	MaxMemory int64
 
 	// MaxConnections bounds the connections. A further client is refused with [Unavailable].
@@ -140,18 +142,21 @@ func (c *Config) complete() error {
 	)
 }
 
+// defaultMemory leaves room for as much garbage again, and for what handlers hold.
+func defaultMemory(process int64) int64 { return min(max(process/8, 1<<20), 1<<30) }
+
 func completeServerConfig(given *ServerConfig) (c ServerConfig, err error) {
 	if given != nil {
 		c = *given
 	}
 	c.MaxCalls = cmp.Or(c.MaxCalls, 1024)
-	c.MaxBytesInFlight = cmp.Or(c.MaxBytesInFlight, 256<<20)
 	c.MaxStreams = cmp.Or(c.MaxStreams, 1024)
-	c.MaxMemory = cmp.Or(c.MaxMemory, 1<<30<<(bits.UintSize/64*2))
+	c.MaxMemory = cmp.Or(c.MaxMemory, defaultMemory(limits.Memory()))
+	c.MaxBytesInFlight = cmp.Or(c.MaxBytesInFlight, min(c.MaxMemory/4, 256<<20))
 	c.MaxConnections = cmp.Or(c.MaxConnections, math.MaxInt32)
 	err = cmp.Or(c.complete(),
 		inRange("MaxCalls", c.MaxCalls, 1, 1<<24), inRange("MaxStreams", c.MaxStreams, 1, 1<<24),
-		inRange("MaxBytesInFlight", c.MaxBytesInFlight, 1, 1<<60), inRange("MaxMemory", c.MaxMemory, 1<<20, 1<<60),
+		inRange("MaxMemory", c.MaxMemory, 1<<20, 1<<60), inRange("MaxBytesInFlight", c.MaxBytesInFlight, 1, 1<<60),
 		inRange("MaxConnections", c.MaxConnections, 1, math.MaxInt32),
 	)
 	return c, err

@@ -9,7 +9,7 @@ import (
 )
 
 // The peer pulls the middle of a body, so that there are bytes on both sides of it.
-const exposedBodySize, exposedOffset, exposedSize = 512 << 10, 100<<10 + 1, 20 << 10
+const exposedBodySize, exposedOffset, exposedSize = 512 << 10, 100<<10 + 1, minInPlace + 20<<10
 
 // exposeReply has a server expose part of a reply. end returns when the call has ended.
 func exposeReply(t *testing.T, body []byte, inPlace bool) (p *rawPeer, o offer, end func()) {

@@ -46,15 +46,12 @@ type callContext struct {
 	metadata Metadata
 	deadline time.Time
 
-	// The session's mu guards these. replied says that the handler can add no more to held.
-	held    *holding
-	replied bool
-
-	// mu guards the fields below.
-	mu       sync.Mutex
-	canceled bool
-	real     context.Context
-	stop     context.CancelFunc
+	// mu guards the fields below. returned says that the handler can add no more to held.
+	mu                 sync.Mutex
+	canceled, returned bool
+	held               *holding
+	real               context.Context
+	stop               context.CancelFunc
 }
 
 func (c *callContext) materialize() context.Context {
@@ -73,14 +70,18 @@ func (c *callContext) materialize() context.Context {
 	return c.real
 }
 
-func (c *callContext) cancel() {
+func (c *callContext) cancel() { c.end(false) }
+
+// end cancels the context, and reports whether the call has a holding.
+func (c *callContext) end(returned bool) (holds bool) {
 	c.mu.Lock()
-	c.canceled = true
-	stop := c.stop
+	c.canceled, c.returned = true, c.returned || returned
+	stop, holds := c.stop, c.held != nil
 	c.mu.Unlock()
 	if stop != nil {
 		stop()
 	}
+	return holds
 }
 
 func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }

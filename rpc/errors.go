@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
 )
 
 // A Code says what kind of failure an [Error] is. The named ones have gRPC's
@@ -29,7 +31,7 @@ const (
 	Unimplemented      Code = 12 // the server has no such method
 	Internal           Code = 13 // the handler panicked
 	Unavailable        Code = 14 // the connection failed, or the server is full or shutting down
-	DataLoss           Code = 15 // a body failed its checksum
+	DataLoss           Code = 15 // a body failed its checksum, or its memory failed
 	Unauthenticated    Code = 16 // the server's Authenticate refused the connection
 )
 
@@ -133,6 +135,19 @@ func interrupted(ctx context.Context) *Error {
 	return &Error{Code: CodeOf(ctx.Err()), Message: cause.Error(), cause: cause}
 }
 
+var (
+	errFault     = errorf(DataLoss, "a body was not moved: %w", fault.Err)
+	errPeerFault = errorf(DataLoss, "the peer could not send a body: %w", fault.Err)
+)
+
+// faultOf is for the error of a copy.
+func faultOf(err error) *Error {
+	if err != nil {
+		return errFault
+	}
+	return nil
+}
+
 // unsent returns a copy, because one error may end many calls.
 func (e *Error) unsent() *Error {
 	c := *e
@@ -158,6 +173,9 @@ func (r refusal) Error() string { return r.status.Message }
 func statusOf(m *message, flags frameFlags) *Error {
 	if m.word == 0 {
 		return nil
+	}
+	if flags&flagFault != 0 {
+		return errPeerFault
 	}
 	return &Error{Code: Code(min(m.word, math.MaxUint32)), Message: string(m.name), Details: string(m.header), notSent: flags&flagNotRun != 0}
 }

@@ -3,188 +3,251 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net"
+	"fmt"
 	"syscall"
+	"time"
 
+	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/remote"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
-// An exposure is one range that the peer may READ until it releases it. It can
-// outlive its call.
-type exposure struct {
-	s     *session
-	src   *source
-	offer offer
-	grant *rc.Exposure
-	lease *stallWatch
-}
+const (
+	// minInPlace is the size from which a buffer is worth a key of its own. Smaller ones are
+	// gathered in a copy, because one key for them all would cover the gaps too.
+	minInPlace = 128 << 10
+	// seizeAfter is how long a peer has to release the memory of a call that has ended.
+	seizeAfter = 250 * time.Millisecond
+)
 
-// takeExposure counts one more exposure, and waits for its turn. That cannot deadlock,
-// because the peer had its target ready before it pulled.
-func (s *session) takeExposure(src *source) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for s.exposed == maxExposures {
-		if !s.awaitFreed(src) {
-			return false
-		}
-	}
-	s.exposed++
-	return true
-}
+var errHeldOn = errors.New("the peer did not release a body that was exposed to it")
 
-// awaitFreed drops mu until an exposure has ended. It reports false if the source or the
-// session ends first.
-func (s *session) awaitFreed(src *source) bool {
-	if s.freed == nil {
-		s.freed = make(chan struct{})
+// offer lets the peer READ the start of rest, and returns how much. It returns zero if that cannot
+// be, and drops the cause, because the stream is the remedy for all.
+func (src *source) offer(tag uint64, rest [][]byte) int {
+	s := src.s
+	if src.revoked == nil {
+		src.revoked = make(chan struct{}, maxExposures)
 	}
-	freed := s.freed
-	s.mu.Unlock()
-	defer s.mu.Lock()
+	if src.exposures == maxExposures && !src.awaitRevoked(src.ctx.Done()) {
+		return 0
+	}
+	// This cannot deadlock, because the peer had its target ready before it pulled.
 	select {
-	case <-freed:
-		return true
-	case <-src.closing:
-	case <-s.failed:
+	case s.exposing <- struct{}{}:
+	case <-src.ctx.Done():
+		return 0
 	}
-	return false
-}
-
-// giveExposure undoes takeExposure. The caller holds mu.
-func (s *session) giveExposure() {
-	s.exposed--
-	if s.freed != nil {
-		close(s.freed)
-		s.freed = nil
-	}
-}
-
-// expose lets the peer READ b. It returns nil, and the caller streams b instead,
-// if that would have to wait for memory that others hold.
-func (s *session) expose(src *source, b []byte) *exposure {
-	taken := s.takeExposure(src)
-	if !taken {
-		return nil
-	}
-	e := &exposure{s: s, src: src}
-	counted := src.use(func() { src.exposures.Add(1) })
-	if counted && e.open(b) {
-		return e
-	}
-	if counted {
-		src.exposures.Done()
-	}
-	s.mu.Lock()
-	s.giveExposure()
-	s.mu.Unlock()
-	return nil
-}
-
-// open drops the cause of a failure, because the stream is the remedy for all.
-func (e *exposure) open(b []byte) (ok bool) {
-	s := e.s
 	p := s.readPath()
-	if p == nil {
-		return false
-	}
-	memory, err := e.register(p.Memory(), b)
+	e, o, err := src.expose(p, rest)
 	// Streaming would take large buffers from the same budget, and so crowd out later READs too.
-	for errors.Is(err, remote.ErrExhausted) && s.awaitOwnMemory(e.src) {
-		memory, err = e.register(p.Memory(), b)
+	for errors.Is(err, remote.ErrExhausted) && src.awaitRevoked(src.ctx.Done()) {
+		e, o, err = src.expose(p, rest)
 	}
 	if err != nil {
-		return false
-	}
-	e.grant, err = p.Expose(context.Background(), memory, false)
-	if err != nil {
-		return false
-	}
-	// Binding can wait for the peer, so the source may have closed meanwhile.
-	e.src.use(func() {
-		e.offer = offer{addr: e.grant.Addr, key: e.grant.Key, size: len(b), sum: s.codec.sum(memory.Bytes), epoch: p.Epoch()}
-		ok = s.track(e)
-	})
-	if !ok {
-		_ = e.grant.Revoke() // which quarantines the bytes if it fails
-	}
-	return ok
-}
-
-// awaitOwnMemory waits for the end of an exposure that has been offered, if there is one.
-func (s *session) awaitOwnMemory(src *source) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.offered > 0 && s.awaitFreed(src)
-}
-
-// register returns b, or a copy of it, in memory that the peer can be let to read.
-func (e *exposure) register(m remote.Memory, b []byte) (remote.Registration, error) {
-	switch {
-	case !e.src.inPlace:
-		return e.copyOf(m, b)
-	case !m.PrefersStandIn():
-		r, err := m.Source(b, false, e.s.cfg.TrustPeers)
-		if errors.Is(err, syscall.EFAULT) { // read-only memory
-			return e.copyOf(m, b)
+		<-s.exposing
+		if src.ctx.Err() == nil {
+			s.stats.fallbacks.Inc()
 		}
-		return r, err
+		return 0
 	}
-	if r, ok := m.RegisteredSource(b); ok {
-		return r, nil
-	}
-	return e.copyOf(m, b)
-}
-
-func (e *exposure) copyOf(m remote.Memory, b []byte) (remote.Registration, error) {
-	r, err := m.StandInSource(len(b))
-	if err != nil {
-		return r, err
-	}
-	open := e.src.use(func() { copy(r.Bytes, b) })
-	if !open {
-		r.Release()
-		return r, net.ErrClosed
-	}
-	return r, nil
-}
-
-func (s *session) track(e *exposure) bool {
+	l := &lease{size: o.size, released: make(chan struct{})}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.err != nil {
+	s.lastTag++
+	o.id, s.leases[s.lastTag] = s.lastTag, l
+	s.mu.Unlock()
+	src.exposures++
+	go src.lend(p, e, l)
+	s.out.send(kindExpose, 0, tag, o.encode())
+	return o.size
+}
+
+// awaitRevoked waits for the end of an exposure. It reports false if there is none, or cancel comes first.
+func (src *source) awaitRevoked(cancel <-chan struct{}) bool {
+	if src.exposures == 0 {
 		return false
 	}
-	s.lastTag++
-	s.offered++
-	e.offer.id, s.exposures[s.lastTag] = s.lastTag, e
-	e.lease = s.expect("release a body that was exposed to it", nil)
-	return true
+	select {
+	case <-src.revoked:
+		src.exposures--
+		return true
+	case <-cancel:
+		return false
+	}
+}
+
+func (src *source) expose(p *rc.Path, rest [][]byte) (*rc.Exposure, offer, error) {
+	if p == nil {
+		return nil, offer{}, rc.ErrLost
+	}
+	memory, err := src.register(p.Memory(), rest)
+	if err != nil {
+		return nil, offer{}, err
+	}
+	sum, err := src.s.codec.sumOf(memory.Bytes)
+	if err != nil {
+		memory.Release()
+		return nil, offer{}, err
+	}
+	e, err := p.Expose(src.ctx, memory, false)
+	if err != nil {
+		return nil, offer{}, fmt.Errorf("exposing a body: %w", err)
+	}
+	return e, offer{addr: e.Addr, key: e.Key, size: len(memory.Bytes), sum: sum, epoch: p.Epoch()}, nil
+}
+
+// register returns the start of rest, or a copy of that, in memory that the peer can be let to read.
+func (src *source) register(m remote.Memory, rest [][]byte) (remote.Registration, error) {
+	size := min(len(rest[0]), pieceSize)
+	if src.inPlace && size >= minInPlace {
+		if r, ok := m.RegisteredSource(rest[0][:size]); ok {
+			return r, nil
+		}
+		if !m.PrefersStandIn() {
+			r, err := m.Source(rest[0][:size], false, src.s.cfg.TrustPeers)
+			if !errors.Is(err, syscall.EFAULT) { // which it is for read-only memory
+				return r, err
+			}
+		}
+	}
+	for _, b := range rest[1:] {
+		if size == pieceSize || src.inPlace && len(b) >= minInPlace {
+			break
+		}
+		size += min(len(b), pieceSize-size)
+	}
+	r, err := m.StandInSource(size)
+	if err == nil {
+		err = fault.Gather(r.Bytes, rest)
+	}
+	if err != nil {
+		r.Release()
+	}
+	return r, err
+}
+
+// A lease is an exposure that the peer has not released.
+type lease struct {
+	size     int
+	released chan struct{}
+}
+
+// lend revokes e once the peer has released it. If that takes too long, the path has to go, since
+// nothing else stops a READ. The connection then goes on over TCP.
+func (src *source) lend(p *rc.Path, e *rc.Exposure, l *lease) {
+	s := src.s
+	patience, giveUp := context.WithTimeout(s.life, s.cfg.StallTimeout)
+	defer giveUp()
+	if src.inPlace {
+		defer context.AfterFunc(src.owner, func() { time.AfterFunc(seizeAfter, giveUp) })()
+	}
+	defer context.AfterFunc(patience, func() { p.Fail(errHeldOn) })() // revoking can wait for the fabric too
+	// Either quarantines the bytes if it fails.
+	select {
+	case <-l.released:
+		_ = e.Revoke()
+	case <-patience.Done():
+		_ = e.Seize(errHeldOn)
+	}
+	<-s.exposing
+	src.revoked <- struct{}{}
 }
 
 func (s *session) releaseArrived(f frame) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	e := s.exposures[f.id]
-	if e == nil {
+	l := s.leases[f.id]
+	if l == nil {
 		return violation("it released something that was not exposed")
 	}
-	delete(s.exposures, f.id)
+	delete(s.leases, f.id)
 	if f.flags&flagRead != 0 {
-		s.stats.sentByRead.Add(uint64(e.offer.size))
+		s.stats.sentByRead.Add(uint64(l.size))
 	}
-	s.progress.Add(1)
-	go e.end() // which waits for the device
+	s.progress.Inc()
+	close(l.released)
 	return nil
 }
 
-func (e *exposure) end() {
-	e.lease.stop()
-	_ = e.grant.Revoke() // which quarantines the bytes if it fails
-	e.s.mu.Lock()
-	e.s.offered--
-	e.s.giveExposure()
-	e.s.mu.Unlock()
-	e.src.exposures.Done()
+// An offered is an offer at the receiver, with its place in the pull and in memory.
+type offered struct {
+	offer
+	at  int64
+	dst [][]byte
+}
+
+func (s *session) offerArrived(f frame) error {
+	o, err := parseOffer(f.payload)
+	if err != nil {
+		return err
+	}
+	p := s.pullOf(f.id)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.closed:
+		return s.out.release(o.id)
+	case p.via == nil || int64(o.size) > p.size-p.covered:
+		return errExcess
+	case len(p.offered) == maxOffers:
+		return errManyOffers
+	}
+	p.offered = append(p.offered, offered{o, p.covered, vector.Range(p.rest, 0, int64(o.size))})
+	p.rest, p.covered = vector.Skip(p.rest, o.size), p.covered+int64(o.size)
+	p.wake()
+	return nil
+}
+
+var errPullAgain = new(Error)
+
+// read READs the offers in one batch, and releases them.
+func (s *session) read(ctx context.Context, via *rc.Path, offers []offered) *Error {
+	var pieces []rc.Piece
+	var err error
+	for _, o := range offers {
+		if o.epoch != via.Epoch() {
+			err = rc.ErrLost
+		}
+		for _, b := range o.dst {
+			pieces = append(pieces, rc.Piece{Local: b, Addr: o.addr, Key: o.key})
+			o.addr += uint64(len(b))
+		}
+	}
+	if err == nil {
+		err = via.Move(ctx, rc.Read, pieces)
+	}
+	var flags frameFlags
+	if err == nil {
+		flags = flagRead
+	}
+	for _, o := range offers {
+		s.out.add(kindRelease, flags, o.id)
+	}
+	s.out.flush()
+	switch {
+	case err == nil:
+		return s.countRead(offers)
+	case errors.Is(err, remote.ErrStillInUse):
+		s.abort(err)
+		return unavailable(err)
+	case ctx.Err() != nil:
+		return interrupted(ctx)
+	}
+	s.stats.fallbacks.Inc()
+	return errPullAgain
+}
+
+func (s *session) countRead(offers []offered) *Error {
+	s.progress.Inc()
+	for _, o := range offers {
+		s.stats.receivedByRead.Add(uint64(o.size))
+		switch sum, err := s.codec.sumOf(o.dst...); {
+		case err != nil:
+			return errFault
+		case s.codec.checksum && sum != o.sum:
+			return errChecksum
+		}
+	}
+	return nil
 }

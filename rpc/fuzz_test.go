@@ -18,7 +18,7 @@ func FuzzPreface(f *testing.F) {
 		if err != nil || size == 0 {
 			return
 		}
-		if size != prefaceSize || size > len(b) || p.maxHeader > maxHeaderLimit || min(int64(p.maxHeader), int64(p.maxCalls), p.maxBody, p.maxBytes) < 0 {
+		if size != prefaceSize || size > len(b) || p.maxHeader > maxHeaderLimit || min(int64(p.maxHeader), int64(p.maxCalls), p.maxBody, p.readThreshold) < 0 {
 			t.Fatalf("accepted %+v of %d bytes", p, size)
 		}
 		if again, _, err := parsePreface(p.encode()); err != nil || again != p {
@@ -44,7 +44,7 @@ func FuzzFrame(f *testing.F) {
 			return
 		}
 		again := appendFrame(nil, fr.kind, fr.flags, fr.id, fr.payload)
-		copy(again[6:8], b[6:])
+		again[7] = b[7]
 		if !bytes.Equal(again, b[:size]) {
 			t.Fatalf("came back as %x", again)
 		}
@@ -72,11 +72,11 @@ func FuzzMessage(f *testing.F) {
 }
 
 func FuzzCredit(f *testing.F) {
-	f.Add(encodeCredit(streamWindow))
+	f.Add(encodeCount(streamWindow))
 	f.Add([]byte{255, 255, 255, 255})
 	f.Fuzz(func(t *testing.T, b []byte) {
-		n, err := parseCredit(b)
-		if err == nil && (n < 0 || n > streamWindow || !bytes.HasPrefix(b, encodeCredit(n))) {
+		n, err := parseCount(b, streamWindow)
+		if err == nil && (n < 0 || n > streamWindow || !bytes.HasPrefix(b, encodeCount(n))) {
 			t.Fatalf("accepted %d", n)
 		}
 	})
@@ -90,11 +90,14 @@ func FuzzServerSession(f *testing.F) {
 	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
 	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
 	for _, last := range []frameKind{kindCredit, kindTaken, kindCloseSend, kindEnd} {
-		f.Add(appendFrame(bytes.Join([][]byte{hello, open, small, large}, nil), last, 0, 1, encodeCredit(0)))
+		f.Add(appendFrame(bytes.Join([][]byte{hello, open, small, large}, nil), last, 0, 1, encodeCount(0)))
 	}
+	pushed := rawMessage(kindCall, flagDeferred|flagPushed, 2, message{name: []byte("c"), size: chunkSize + 1})
+	f.Add(append(appendFrame(append(bytes.Clone(hello), pushed...), kindBytes, 0, 2|pushTag, encodeCount(2)), "ab\x01"...))
 	f.Add(append(appendFrame(nil, kindHello, 0, 0, appendMetadata(nil, Metadata{"k": "v"})), open...))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		s := NewServer(nil)
+		s.HandleFunc("c", echo)
 		s.HandleStream("s", func(ctx context.Context, st *Stream) error {
 			_ = st.Send(make([]byte, chunkSize+1)) // the input may have ended the stream
 			return echoStream(ctx, st)
@@ -102,7 +105,7 @@ func FuzzServerSession(f *testing.F) {
 		own, peer := net.Pipe()
 		s.adopt(own)
 		go io.Copy(io.Discard, peer) //nolint:errcheck // it ends with the pipe
-		_, _ = peer.Write(append(rawPreface(0).opening(), b...))
+		_, _ = peer.Write(append(rawPreface(0).encode(), b...))
 		must(t, peer.Close())
 		must(t, s.Shutdown(patient(t)))
 		until(t, "no memory is in use", func() bool { return s.Stats().Memory == 0 })
@@ -114,7 +117,7 @@ func FuzzClientSession(f *testing.F) {
 	small := rawMessage(kindMessage, 0, 1, message{size: 1, inline: []byte("b")})
 	large := rawMessage(kindMessage, flagDeferred, 1, message{word: 1, size: 1 << 29})
 	for _, last := range []frameKind{kindCredit, kindTaken, kindCloseSend, kindGoAway} {
-		f.Add(appendFrame(append(bytes.Clone(small), large...), last, 0, 1, encodeCredit(messageCost)))
+		f.Add(appendFrame(append(bytes.Clone(small), large...), last, 0, 1, encodeCount(messageCost)))
 	}
 	f.Add(append(bytes.Clone(large), rawMessage(kindReply, flagDeferred, 1, message{})...))
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -155,11 +158,11 @@ func FuzzMetadata(f *testing.F) {
 }
 
 func FuzzPull(f *testing.F) {
-	f.Add(pullRequest{1, 1 << 40, pieceSize}.encode())
-	f.Add(pullRequest{1, -1, 1}.encode())
+	f.Add(pullRequest{1, 1 << 40, pieceSize, false}.encode())
+	f.Add(pullRequest{1, -1, 1, false}.encode())
 	f.Fuzz(func(t *testing.T, b []byte) {
-		p, err := parsePull(b)
-		if err == nil && (p.offset < 0 || p.size <= 0 || p.size > pieceSize || !bytes.HasPrefix(b, p.encode())) {
+		p, err := parsePull(frame{payload: b})
+		if err == nil && (p.offset < 0 || p.size < 0 || !bytes.HasPrefix(b, p.encode())) {
 			t.Fatalf("accepted %+v", p)
 		}
 	})
@@ -191,7 +194,7 @@ func FuzzData(f *testing.F) {
 func FuzzDecode(f *testing.F) {
 	text := bytes.Repeat([]byte("sluice "), 100)
 	for _, compression := range []Compression{NoCompression, Snappy, Zstd} {
-		c, _ := codec{compression: compression}.encode(text)
+		c, _ := codec{compression: compression}.encode(new(scratch), [][]byte{text})
 		for _, size := range []uint32{0, 699, 700, 701} {
 			f.Add(byte(compression), c.compressed, size, c.bytes)
 		}
@@ -201,16 +204,17 @@ func FuzzDecode(f *testing.F) {
 		c, size := codec{Compression(compression % 3), true}, int(stated%(chunkSize+1))
 		const guard = 64
 		mem := patterned(0, size+guard)
-		intact, err := c.decode(mem[:size], chunk{size: size, compressed: compressed, bytes: b})
-		if !holdsPattern(int64(size), mem[size:]) || intact && (err != nil || c.sum(mem[:size]) != 0) {
+		failure, err := c.decodeInto([][]byte{mem}, chunk{size: size, compressed: compressed, bytes: b})
+		intact := failure == nil && err == nil
+		if !holdsPattern(int64(size), mem[size:]) || intact && c.sum(mem[:size]) != 0 {
 			t.Fatalf("it wrote beyond the stated size, or passed a wrong checksum: %v", err)
 		}
 
 		b = b[:min(len(b), chunkSize)]
-		encoded, buf := c.encode(b)
-		defer recycle(buf)
+		encoded, err := c.encode(new(scratch), [][]byte{b})
+		must(t, err)
 		got := make([]byte, len(b))
-		if intact, err := c.decodeInto(segments{got[:len(b)/2], got[len(b)/2:]}, encoded); !intact || err != nil || !bytes.Equal(got, b) {
+		if failure, err := c.decodeInto([][]byte{got[:len(b)/2], got[len(b)/2:]}, encoded); failure != nil || err != nil || !bytes.Equal(got, b) {
 			t.Fatalf("came back as %x, %v", got, err)
 		}
 	})

@@ -39,7 +39,7 @@ func TestGoldenFrames(t *testing.T) {
 	call := message{0x3b9aca00, 2, 0xa1a2a3a4, []byte("get"), appendMetadata(nil, Metadata{"k": "vv"}), []byte("H"), []byte("hi")}
 	deferred := message{0, 0x0100000002, 0, none, none, []byte("H"), none}
 	refusal := message{uint64(Unimplemented), 0, 0, []byte("no"), none, none, none}
-	pull := pullRequest{9, 0x0100000002, 0x100000}
+	pull := pullRequest{9, 0x0100000002, 0x100000, true}
 	data := chunk{0x300, 0xa1a2a3a4, true, []byte("zz")}
 	dataHead := data.head()
 	exposed := offer{id: 5, addr: 0x7f0102030405, key: 0xb1b2b3b4, sum: 0xa1a2a3a4, size: 0x4000, epoch: 7}
@@ -70,10 +70,15 @@ func TestGoldenFrames(t *testing.T) {
 		{"refusal", rawMessage(kindReply, flagNotRun, id, refusal), "22000000 02 08 0000" + idHex +
 			"0c00000000000000 0000000000000000 00000000 02000000 00000000 00000000 6e6f", asMessage, refusal},
 		{"end", appendFrame(nil, kindEnd, flagExpired, id), "00000000 03 20 0000" + idHex, nil, nil},
-		{"pull", appendFrame(nil, kindPull, flagMayRead, id, pull.encode()), "14000000 04 04 0000" + idHex +
-			"0900000000000000 0200000001000000 00001000", func(f frame) (any, error) { return parsePull(f.payload) }, pull},
+		{"pull", appendFrame(nil, kindPull, flagMayRead, id, pull.encode()), "18000000 04 04 0000" + idHex +
+			"0900000000000000 0200000001000000 0000100000000000", func(f frame) (any, error) { return parsePull(f) }, pull},
 		{"data", appendFrame(nil, kindData, data.flags(), id, dataHead[:], data.bytes), "0a000000 05 02 0000" + idHex +
 			"00030000 a4a3a2a1 7a7a", func(f frame) (any, error) { return parseData(f) }, data},
+		{"bytes", appendFrame(nil, kindBytes, 0, id, encodeCount(0x80000)), "04000000 0e 00 0000" + idHex + "00000800",
+			func(f frame) (any, error) { return parseCount(f.payload, maxBytes) }, 0x80000},
+		{"fault", appendFrame(nil, kindData, flagFault, id), "00000000 05 0002 00" + idHex, nil, nil},
+		{"pushed reply", rawMessage(kindReply, flagDeferred|flagPushed|flagPrompt, id, deferred), "21000000 02 8101 00" + idHex +
+			"0000000000000000 0200000001000000 00000000 00000000 00000000 01000000 48", asMessage, deferred},
 		{"expose", appendFrame(nil, kindExpose, 0, id, exposed.encode()), "20000000 06 00 0000" + idHex +
 			"0500000000000000 05040302017f0000 b4b3b2b1 00400000 a4a3a2a1 07000000", func(f frame) (any, error) { return parseOffer(f.payload) }, exposed},
 		{"release", appendFrame(nil, kindRelease, flagRead, id), "00000000 07 10 0000" + idHex, nil, nil},
@@ -83,8 +88,8 @@ func TestGoldenFrames(t *testing.T) {
 			"0000000000000000 0200000000000000 a4a3a2a1 00000000 00000000 01000000 48 6869", asStreamMessage, small},
 		{"deferred message", rawMessage(kindMessage, flagDeferred, id, large), "20000000 0a 01 0000" + idHex +
 			"0300000000000080 0100010000000000 00000000 00000000 00000000 00000000", asStreamMessage, large},
-		{"credit", appendFrame(nil, kindCredit, 0, id, encodeCredit(0x10040)), "04000000 0b 00 0000" + idHex + "40000100",
-			func(f frame) (any, error) { return parseCredit(f.payload) }, 0x10040},
+		{"credit", appendFrame(nil, kindCredit, 0, id, encodeCount(0x10040)), "04000000 0b 00 0000" + idHex + "40000100",
+			func(f frame) (any, error) { return parseCount(f.payload, streamWindow) }, 0x10040},
 		{"taken", appendFrame(nil, kindTaken, 0, id), "00000000 0c 00 0000" + idHex, nil, nil},
 		{"close send", appendFrame(nil, kindCloseSend, 0, id), "00000000 0d 00 0000" + idHex, nil, nil},
 		{"credentials", appendFrame(nil, kindHello, 0, id, appendMetadata(nil, Metadata{"k": "vv"})), "0b000000 09 00 0000" + idHex +
@@ -101,7 +106,7 @@ func TestGoldenFrames(t *testing.T) {
 		}
 		var f frame
 		size, err := f.parse(want, 1<<10)
-		if err != nil || size != len(want) || f.id != id || byte(f.kind) != want[4] || byte(f.flags) != want[5] {
+		if err != nil || size != len(want) || f.id != id || byte(f.kind) != want[4] || uint16(f.flags) != le.Uint16(want[5:]) {
 			t.Errorf("%s: parsed %+v, %d, %v", v.name, f, size, err)
 		} else if v.parse != nil {
 			if got, err := v.parse(f); err != nil || !reflect.DeepEqual(got, v.value) {
@@ -120,7 +125,7 @@ func TestGoldenBodies(t *testing.T) {
 		Zstd:   "28b52ffd 20 09 4b0000 61", // one block that repeats a byte
 	} {
 		dst := make([]byte, 9)
-		_, err := codec{compression: compression}.decode(dst, chunk{size: 9, compressed: true, bytes: unhex(t, packed)})
+		_, err := codec{compression: compression}.decodeInto([][]byte{dst}, chunk{size: 9, compressed: true, bytes: unhex(t, packed)})
 		if err != nil || string(dst) != "aaaaaaaaa" {
 			t.Errorf("codec %d gave %q, %v", compression, dst, err)
 		}

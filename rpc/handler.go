@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // A method runs on the read loop while it is free of debt. Each call there saves about
@@ -24,6 +26,9 @@ const (
 )
 
 type handler struct {
+	// lastReply is the size of its last large reply, halved with each smaller one. It is first for alignment.
+	lastReply atomic.Int64
+
 	method  string
 	plain   func(context.Context, []byte) ([]byte, error)
 	buffers func(context.Context, *Request) (Response, error)
@@ -53,18 +58,17 @@ type serverCall struct {
 
 	header, body []byte
 	size         int64
-	deferred     bool
-	// counted says that a large plain request counts against the session's requests.
-	counted bool
-	stream  *Stream
+	// remote is the request if that is large.
+	remote *remoteBody
+	stream *Stream
 
 	response Response
 	plain    [1][]byte // response.Body in the plain form
 
 	// The session's mu guards these. ended says that the client has sent its end.
-	// pulled exists once the reply is deferred, and is closed by that end.
-	ended  bool
-	pulled chan struct{}
+	// onEnd exists once the reply is deferred, and is called with that end.
+	ended bool
+	onEnd func()
 }
 
 // serverCalls spares the collector most of a small call's garbage.
@@ -73,15 +77,15 @@ var serverCalls = sync.Pool{New: func() any { return new(serverCall) }}
 // recycle follows finish. The session may still refer to a call that sent no plain reply,
 // and an interceptor may have kept next.
 func (c *serverCall) recycle() {
-	if c.stream == nil && c.pulled == nil && c.s.cfg.Interceptor == nil {
+	if c.stream == nil && c.onEnd == nil && c.s.cfg.Interceptor == nil {
 		*c = serverCall{}
 		serverCalls.Put(c)
 	}
 }
 
 func (c *serverCall) mayRunInline() bool {
-	return c.refusal == nil && !c.deferred && c.stream == nil && c.handler.debt.Load() <= 0 &&
-		c.s.out.hasRoom(bulkQueueLimit) && !c.s.replies.overdrawn()
+	return c.refusal == nil && c.remote == nil && c.stream == nil && c.handler.debt.Load() <= 0 &&
+		c.s.out.hasRoom(bulkQueueLimit) && c.tryAdmit()
 }
 
 func (c *serverCall) serve() {
@@ -114,20 +118,20 @@ func (c *serverCall) run(resume func() bool) {
 			c.finish(errorf(Internal, "the handler of %q ended its goroutine", c.handler.method), 0, false)
 		}
 	}()
-	err := c.intercept(resume == nil)
+	err := c.intercept()
 	returned = true
-	if !c.deferred && c.stream == nil {
+	if c.remote == nil && c.stream == nil {
 		c.handler.took(time.Since(epoch) - start)
 	}
 	onLoop := resume != nil && resume()
-	if onLoop && (c.response.Release != nil || segments(c.response.Body).size() > chunkSize || !c.s.out.hasRoom(callQueueLimit)) {
+	if onLoop && (c.response.Release != nil || vector.Size(c.response.Body) > chunkSize || !c.s.out.hasRoom(callQueueLimit)) {
 		go c.finish(err, 0, false) // which may block
 		return
 	}
 	c.finish(err, 0, onLoop)
 }
 
-func (c *serverCall) intercept(mayWait bool) (err error) {
+func (c *serverCall) intercept() (err error) {
 	defer func() {
 		if v := recover(); v != nil {
 			c.s.logPanic(strconv.Quote(c.handler.method), v)
@@ -135,25 +139,23 @@ func (c *serverCall) intercept(mayWait bool) (err error) {
 		}
 	}()
 	if c.s.cfg.Interceptor == nil {
-		return c.invoke(c.callContext, mayWait)
+		return c.invoke(c.callContext)
 	}
-	return c.s.cfg.Interceptor(c.callContext, c.handler.method, func(ctx context.Context) error { return c.invoke(ctx, mayWait) })
+	return c.s.cfg.Interceptor(c.callContext, c.handler.method, func(ctx context.Context) error { return c.invoke(ctx) })
 }
 
-func (c *serverCall) invoke(ctx context.Context, mayWait bool) (err error) {
+func (c *serverCall) invoke(ctx context.Context) (err error) {
 	s := c.s
 	if c.stream != nil {
 		return c.serveStream(ctx)
 	}
-	if mayWait && s.replies.overdrawn() {
-		if err := s.replies.awaitRoom(ctx); err != nil {
-			return err.public()
-		}
+	if err := c.admit(ctx); err != nil {
+		return err.public()
 	}
 	pullCtx, stopPulls := c.pullContext(ctx)
 	defer stopPulls()
 	if c.handler.plain == nil {
-		req := &Request{Header: c.header, Size: c.size, s: s, id: c.id, size: c.size, body: c.body, deferred: c.deferred, ctx: pullCtx}
+		req := &Request{Header: c.header, Size: c.size, size: c.size, body: c.body, remote: c.remote, ctx: pullCtx}
 		defer req.close(stopPulls)
 		c.response, err = c.handler.buffers(ctx, req)
 	} else {
@@ -164,34 +166,23 @@ func (c *serverCall) invoke(ctx context.Context, mayWait bool) (err error) {
 		c.response.Body = c.plain[:]
 	}
 	if err == nil && s.cfg.Interceptor != nil {
-		c.sizes.reply.Store(segments(c.response.Body).size())
+		c.sizes.reply.Store(vector.Size(c.response.Body))
 	}
 	return err
 }
 
 // pullRequest fetches a large plain request, once.
 func (c *serverCall) pullRequest(ctx context.Context) (err *Error) {
-	if !c.deferred || c.body != nil {
-		return nil
+	if c.remote != nil && c.body == nil {
+		c.body, err = c.remote.fetchAll(ctx)
 	}
-	s := c.s
-	if !c.counted {
-		if err := s.requests.take(ctx, c.size); err != nil {
-			return err
-		}
-		c.counted = true
-	}
-	s.mu.Lock()
-	h := c.hold()
-	s.mu.Unlock()
-	c.body, err = s.pullPlain(ctx, c.id, c.size, &h.loan)
 	return err
 }
 
 // pullContext ends with ctx, and with the call even if an interceptor has detached
 // ctx from it: a caller that has gone answers no pull.
 func (c *serverCall) pullContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	if !c.deferred {
+	if c.remote == nil {
 		return ctx, func() {}
 	}
 	pullCtx, cancel := context.WithCancel(ctx)
@@ -203,119 +194,4 @@ func (c *serverCall) pullContext(ctx context.Context) (context.Context, context.
 		stop()
 		cancel()
 	}
-}
-
-// finish replies, and waits until the reply's memory is free. With hold, the
-// reply is small and the read loop will send it.
-func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
-	s := c.s
-	defer s.running.Done()
-	defer c.recycle()
-	defer c.free()
-	c.cancel()
-	if c.stream != nil {
-		c.finishStream(err, flags)
-		return
-	}
-
-	if size := len(c.response.Header); err == nil && size > s.peer.maxHeader {
-		err = errorf(ResourceExhausted, "the reply's header is %d bytes, and the client's MaxHeaderSize is %d", size, s.peer.maxHeader)
-	}
-	m, body := c.status(err), segments(nil)
-	if err == nil {
-		m.header, body = c.response.Header, c.response.Body
-	}
-	bodyFlags, held := s.attach(&m, body)
-	defer held.recycle()
-	if bodyFlags&flagDeferred == 0 {
-		c.reply(flags|bodyFlags, &m, hold)
-		return
-	}
-	s.awaitReplyTurn()
-	s.replyTurn.Unlock()
-	src := s.openSource(c.id, body, c.handler.buffers != nil)
-	defer s.closeSource(c.id, src, nil)
-	if c.deferReply(&m) {
-		defer s.expect("pull a reply", &s.progress).stop()
-		c.awaitEnd()
-	}
-}
-
-// status returns the reply that stands for err, which may be nil.
-func (c *serverCall) status(err error) message {
-	if err == nil {
-		return message{}
-	}
-	c.s.stats.errors.Inc()
-	return statusMessage(err, c.s.peer.maxHeader)
-}
-
-// reply sends one that ends the call.
-func (c *serverCall) reply(flags frameFlags, m *message, hold bool) {
-	s := c.s
-	// The slot is kept meanwhile, so a client that does not read cannot add calls.
-	if !hold {
-		s.awaitReplyTurn()
-		defer s.replyTurn.Unlock()
-	}
-	s.mu.Lock()
-	c.replied = true
-	s.release(c)
-	failed := s.err != nil
-	s.mu.Unlock()
-	// Otherwise the caller could hear "canceled" just before the connection closes.
-	if !failed {
-		s.sendMessage(kindReply, flags, c.id, m, hold)
-	}
-}
-
-// deferReply sends one that leaves the call open until the client's End. It reports false if
-// that has come already.
-func (c *serverCall) deferReply(m *message) bool {
-	s := c.s
-	s.mu.Lock()
-	ended := c.ended
-	c.replied = true
-	if ended {
-		s.release(c)
-	} else {
-		c.pulled = make(chan struct{})
-		c.countReply(m.size)
-	}
-	s.mu.Unlock()
-	if ended {
-		s.sendMessage(kindReply, 0, c.id, &message{word: uint64(Canceled)}, false)
-		return false
-	}
-	s.sendMessage(kindReply, flagDeferred, c.id, m, false)
-	return true
-}
-
-func (c *serverCall) awaitEnd() {
-	select {
-	case <-c.pulled:
-	case <-c.s.failed:
-	}
-}
-
-// free gives back what the call held, once it has replied.
-func (c *serverCall) free() {
-	if c.response.Release != nil {
-		c.release()
-	}
-	if c.counted {
-		c.s.requests.give(c.size)
-	}
-	if c.held != nil {
-		c.endHolding()
-	}
-}
-
-func (c *serverCall) release() {
-	defer func() {
-		if v := recover(); v != nil {
-			c.s.logPanic("the Release of "+strconv.Quote(c.handler.method), v)
-		}
-	}()
-	c.response.Release()
 }

@@ -109,14 +109,6 @@ func liveHeap() uint64 {
 }
 
 func TestHostileClientThatStalls(t *testing.T) {
-	keep := func(method string) func(*rawPeer) {
-		return func(p *rawPeer) {
-			p.call(1, method, 0)
-			p.expect(kindReply)
-			p.obtain(1, 0, largeSize)
-			p.send(kindEnd, 0, 1)
-		}
-	}
 	flood := func(method string, size int64) func(*rawPeer) {
 		return func(p *rawPeer) {
 			for id := range uint64(limitedCalls) {
@@ -125,15 +117,14 @@ func TestHostileClientThatStalls(t *testing.T) {
 		}
 	}
 	misdeeds := []misdeed{
-		{"never releases a copy", featureRead, keep("large"), "did not release"},
-		{"never releases in place", featureRead, keep("in place"), "did not release"},
-		{"never pulls", 0, flood("large", 0), "did not pull"},
+		{"never pulls", featureRead, flood("large", 0), "did not take"},
 		{"never sends", 0, flood("echo", 1<<20), "did not send"},
+		{"never reads large replies", 0, flood("large", 0), "StallTimeout"},
 		{"never reads small replies", 0, flood("small", 0), "StallTimeout"},
-		{"never reads what it pulls", 0, func(p *rawPeer) {
+		{"never reads what it pulls", featureRead, func(p *rawPeer) {
 			p.call(1, "large", 0)
 			p.expect(kindReply)
-			p.send(kindPull, 0, 1, pullRequest{1, 0, largeSize}.encode())
+			p.send(kindPull, 0, 1, pullRequest{1, 0, largeSize, false}.encode())
 		}, "StallTimeout"},
 	}
 	s := serveLimited(t, stallTimeout())
@@ -175,15 +166,11 @@ func TestHostileClientThatLies(t *testing.T) {
 			answer(p, p.expectPull().tag)
 		}
 	}
-	pull := func(req pullRequest, times int) func(*rawPeer) {
+	pull := func(req pullRequest) func(*rawPeer) {
 		return func(p *rawPeer) {
 			p.call(1, "large", 0)
 			p.expect(kindReply)
-			var pulls []byte
-			for range times {
-				pulls = appendFrame(pulls, kindPull, 0, 1, req.encode())
-			}
-			p.write(pulls)
+			p.send(kindPull, 0, 1, req.encode())
 		}
 	}
 	waiting := func(count uint64, body []byte) func(*rawPeer) {
@@ -195,8 +182,7 @@ func TestHostileClientThatLies(t *testing.T) {
 	}
 	bombs, full := compressionBombs(), make([]byte, chunkSize)
 	misdeeds := []misdeed{
-		{"passes MaxCalls", 0, waiting(limitedCalls+1, nil), "more calls or bytes"},
-		{"passes MaxBytesInFlight", 0, waiting(33, full), "more calls or bytes"},
+		{"passes MaxCalls", 0, waiting(limitedCalls+1, nil), "more calls"},
 		{"reuses an id", 0, func(p *rawPeer) { p.call(1, "wait", 0); p.call(1, "wait", 0) }, "id of an open call"},
 		{"frame of 4 GiB", 0, func(p *rawPeer) { p.write([]byte("\xff\xff\xff\xff\x01...........")) }, "a frame of"},
 		{"unknown kind", 0, func(p *rawPeer) { p.send(200, 0, 1) }, "unexpected frame"},
@@ -227,9 +213,14 @@ func TestHostileClientThatLies(t *testing.T) {
 		{"offer with READ off", 0, pulled(func(p *rawPeer, tag uint64) {
 			p.send(kindExpose, 0, tag, offer{size: largeSize}.encode())
 		}), "more of a body"},
-		{"pull beyond the end", 0, pull(pullRequest{1, 1, largeSize}, 1), "beyond the end"},
-		{"pull at an offset that wraps", 0, pull(pullRequest{1, 1<<63 - 1, 2}, 1), "beyond the end"},
-		{"too many pulls", 0, pull(pullRequest{1, 0, largeSize}, 1000), "pulls open"},
+		{"more bytes than were pulled", 0, func(p *rawPeer) {
+			p.call(1, "echo", chunkSize+1)
+			p.send(kindBytes, 0, p.expectPull().tag, encodeCount(chunkSize+2))
+		}, "more of a body"},
+		{"too many bytes at once", 0, func(p *rawPeer) { p.send(kindBytes, 0, 1, encodeCount(maxBytes+1)) }, "invalid count"},
+		{"pull beyond the end", featureRead, pull(pullRequest{offset: 1, size: largeSize}), "beyond the end"},
+		{"pull at an offset that wraps", featureRead, pull(pullRequest{offset: 1<<63 - 1, size: 2}), "beyond the end"},
+		{"pull of a negative size", featureRead, pull(pullRequest{size: -1}), "invalid pull"},
 		{"release of nothing", featureRead, func(p *rawPeer) { p.send(kindRelease, 0, 1) }, "not exposed"},
 	}
 	s := serveLimited(t, testenv.Patience)
@@ -245,21 +236,17 @@ func TestHostileClientThatLies(t *testing.T) {
 }
 
 func TestHostileServer(t *testing.T) {
-	reply := func(flags frameFlags, m message) func(*rawPeer, uint64, func()) {
-		return func(p *rawPeer, id uint64, _ func()) { p.write(rawMessage(kindReply, flags, id, m)) }
+	reply := func(flags frameFlags, m message) func(*rawPeer, uint64) {
+		return func(p *rawPeer, id uint64) { p.write(rawMessage(kindReply, flags, id, m)) }
 	}
 	cases := []struct {
 		name   string
-		answer func(p *rawPeer, id uint64, cancel func())
+		answer func(p *rawPeer, id uint64)
 		code   Code
 		reason string
 	}{
-		{"never releases a cancelled call", func(p *rawPeer, id uint64, cancel func()) {
-			p.obtain(id, 0, largeSize)
-			cancel()
-		}, Canceled, "did not release"},
 		{"never sends", reply(flagDeferred, message{size: largeSize}), Unavailable, "did not send"},
-		{"answers another call", func(p *rawPeer, id uint64, _ func()) {
+		{"answers another call", func(p *rawPeer, id uint64) {
 			p.write(rawMessage(kindReply, 0, id+1, message{}))
 		}, Unavailable, "not open"},
 		{"body shorter than stated", reply(0, message{size: 9, inline: []byte("8 bytes.")}), Unavailable, "stated size"},
@@ -273,14 +260,13 @@ func TestHostileServer(t *testing.T) {
 	for _, tc := range cases {
 		test := func(t *testing.T) {
 			c, p := card.rawAccept(t, cfg, rawPreface(featureRead|featureZstd).opening())
-			ctx, cancel := context.WithCancel(patient(t))
-			defer cancel()
+			ctx := patient(t)
 			returned := make(chan error, 1)
 			go func() {
 				_, err := c.CallBuffers(ctx, "put", Message{Body: [][]byte{patterned(0, largeSize)}}, [][]byte{make([]byte, largeSize)})
 				returned <- err
 			}()
-			tc.answer(p, p.expect(kindCall).id, cancel)
+			tc.answer(p, p.expect(kindCall).id)
 			if err := await(t, returned); CodeOf(err) != tc.code {
 				t.Errorf("the call gave %v, want %v", err, tc.code)
 			}
@@ -299,7 +285,27 @@ func TestOfferWithAFalseKeyIsPulledAgain(t *testing.T) {
 	p := serveLimited(t, testenv.Patience).rawConnect(t, featureRead)
 	p.call(1, "echo", largeSize)
 	p.send(kindExpose, 0, p.expectPull().tag, offer{addr: 4096, size: largeSize, epoch: p.path().Epoch()}.encode())
-	if release, again := p.expect(kindRelease), p.expect(kindPull); release.flags != 0 || again.flags != 0 {
-		t.Errorf("the release has the flags %#x, and the next pull %#x", release.flags, again.flags)
+	if release, again := p.expect(kindRelease), p.expectPull(); release.flags != 0 || again.mayRead || again.size != largeSize {
+		t.Errorf("the release has the flags %#x, and the next pull is %+v", release.flags, again)
+	}
+}
+
+func TestClientThatNeverReleasesLosesOnlyItsPath(t *testing.T) {
+	t.Parallel()
+	for _, method := range []string{"large", "in place"} {
+		t.Run(method, func(t *testing.T) {
+			t.Parallel()
+			s := serveLimited(t, stallTimeout())
+			p := s.rawConnect(t, featureRead)
+			path := p.path()
+			p.call(1, method, 0)
+			p.expect(kindReply)
+			o := p.obtain(1, 0, largeSize)
+			p.send(kindEnd, 0, 1)
+			until(t, "the path has ended, and the reply is free", func() bool { return path.Err() != nil && s.Stats().Memory == 0 })
+			p.send(kindRelease, 0, o.id)
+			p.call(2, "echo", 0)
+			p.expect(kindReply)
+		})
 	}
 }

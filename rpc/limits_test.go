@@ -2,11 +2,14 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"net"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
 func TestSizeLimits(t *testing.T) {
@@ -59,9 +62,7 @@ func TestCallsPastALimitWait(t *testing.T) {
 	}{
 		"calls":          {ServerConfig{MaxCalls: 3}, 1, 3},
 		"default calls":  {ServerConfig{}, 1, 1024},
-		"small bodies":   {ServerConfig{MaxBytesInFlight: 25 * kib}, 10 * kib, 2},
 		"large bodies":   {ServerConfig{MaxBytesInFlight: 250 * kib}, 100 * kib, 2},
-		"one small body": {ServerConfig{MaxBytesInFlight: 1}, 10 * kib, 1},
 		"one large body": {ServerConfig{MaxBytesInFlight: kib}, 100 * kib, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -102,46 +103,31 @@ func TestCallsPastALimitWait(t *testing.T) {
 	}
 }
 
-func TestUnpulledRepliesHoldUpNewCalls(t *testing.T) {
-	s := tcp.serve(t, &ServerConfig{MaxBytesInFlight: 100 * kib})
-	g, req := s.gate("wait"), noise(1, 80*kib)
-	s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) { return req, nil })
-	g.open()
-	// The tap drops every pull, so the replies stay with the server.
-	pulls := make(chan struct{}, 2)
-	c := s.client(t, &ClientConfig{Dial: tapped(tcp, func(b []byte) (kept []byte) {
-		for kind, frame := range frames(b) {
-			if kind == pullFrame {
-				pulls <- struct{}{}
-			} else {
-				kept = append(kept, frame...)
+func TestUnreadRepliesHoldUpOnlyCallsLikeThem(t *testing.T) {
+	inBubble(t, ServerConfig{MaxBytesInFlight: 200 * kib}, func(t *testing.T, s *service) {
+		var runs atomic.Int32
+		s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) {
+			runs.Inc()
+			return make([]byte, 80*kib), nil
+		})
+		c, g := s.frozenClient(t), s.gate("wait")
+		var calls []<-chan error
+		for range 4 {
+			s.markQuick("get")
+			calls = append(calls, startCall(t.Context(), c, "get", nil))
+			synctest.Wait()
+		}
+		startCall(t.Context(), c, "wait", nil)
+		<-g.entered
+		if n := runs.Load(); n != 2 {
+			t.Errorf("%d handlers have run, and there is room for two replies", n)
+		}
+		c.current.Load().conn.(*freezer).thaw()
+		for _, call := range calls {
+			if err := <-call; !errors.Is(err, errChanged) {
+				t.Error(err)
 			}
 		}
-		return kept
-	}, nil)})
-	ctx, cancel := context.WithCancel(patient(t))
-	defer cancel()
-	for range 2 {
-		startCall(ctx, c, "get", nil)
-		await(t, pulls)
-	}
-	s.markQuick("wait")
-	wantError(t, roundTrip(within(t, 200*time.Millisecond), c, "wait", nil), DeadlineExceeded, sent, "")
-	if len(g.entered) > 0 {
-		t.Error("a handler ran while too many bytes of replies were waiting")
-	}
-	call := startCall(patient(t), c, "wait", nil)
-	cancel()
-	must(t, await(t, call))
-}
-
-func TestOneLargeReplyHoldsUpNoCall(t *testing.T) {
-	inBubble(t, ServerConfig{MaxBytesInFlight: mib}, func(t *testing.T, s *service) {
-		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: vast(2)}, nil })
-		c := s.withholding(t, pullFrame, 0)
-		startCall(t.Context(), c, "get", nil)
-		synctest.Wait()
-		must(t, roundTrip(within(t, time.Second), c, "echo", nil))
 	})
 }
 

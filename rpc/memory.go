@@ -5,209 +5,216 @@ import (
 	"context"
 	"sync"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
-// memory is the budget of a whole server, MaxMemory.
-//
-// A tenant may take more only while it would then hold no more than is left free. So one
-// alone gets half at most, and n busy ones get an equal share each. Those that can wait leave
-// an eighth to those that cannot.
-//
-// Bodies grow step by step, and could all be stuck half-way. So one loan at a time may grow
-// outside the budget, until it ends. The tenants that wait take turns at that.
+// memory is the budget of a whole server, MaxMemory. A connection leaves as much of it free as it
+// holds already, so one alone gets about half, and busy ones get equal parts.
 type memory struct {
-	// turns counts the loans that have ended outside. It is first for alignment.
-	turns    atomic.Uint64
 	limit    int64
 	patience time.Duration
 
-	// mu guards the fields below, and those of every tenant and loan.
-	mu sync.Mutex
-	// used is within limit. extra is what loans hold besides, which counts only against
-	// their own tenants, so that no connection can use up the room of the others.
-	used, extra int64
-	outside     *loan
-	waiting     list.List // of *tenant
+	// mu guards the fields below, and those of every share and loan.
+	mu      sync.Mutex
+	used    int64
+	waiting list.List // of *share
+	// turns counts the claims that have been granted, and refused is when a reply last found no room.
+	turns   uint64
+	refused time.Time
 }
 
-// A tenant is one kind of use by one connection.
-type tenant struct {
-	// progress counts its loans that have given something back. It is first for alignment.
-	progress atomic.Uint64
-	memory   *memory
-	// transit changes while the tenant's bodies move. One that never waits has none.
+// A share is the budget of one connection for its large bodies, MaxBytesInFlight.
+type share struct {
+	memory *memory
+	limit  int64
+	// transit changes while the connection's bodies move.
 	transit func() uint64
-	held    int64
+
+	held int64
+	// returns counts the times that held has fallen.
+	returns uint64
 	claims  list.List // of *claim, granted in order
 	// place is in the memory's waiting, while there are claims.
 	place *list.Element
 }
 
-// A loan is what one call, or one message, holds. The zero value belongs to no server, and
-// is given all that it asks for.
+// A loan is what one call, or one message, holds.
 type loan struct {
-	tenant      *tenant
-	used, extra int64
-	// ended refuses more.
+	share *share
+	size  int64
+	// ended keeps it at nothing.
 	ended bool
 }
 
 func (m *memory) inUse() int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.used + m.extra
+	return m.used
 }
 
-func (t *tenant) fits(n, limit int64) bool { return t.held+n <= limit-t.memory.used-n }
+// counted caps a body at over half of the budget. So one of any size can go, but only one.
+func (m *memory) counted(size int64) int64 { return min(size, m.limit/8*5) }
 
-func (t *tenant) activity() uint64 { return t.progress.Load() + t.memory.turns.Load() + t.transit() }
-
-func (l *loan) add(used, extra int64) {
-	m := l.tenant.memory
-	l.used, l.extra = l.used+used, l.extra+extra
-	m.used, m.extra = m.used+used, m.extra+extra
-	l.tenant.held += used + extra
+// fits reports whether the server has room for the loan to be of that size. The last eighth is for
+// connections that hold nothing else.
+func (l *loan) fits(size int64) bool {
+	m, spare := l.share.memory, l.share.held-l.size
+	if spare > 0 {
+		spare = max(spare, m.limit/8)
+	}
+	return size <= l.size || size-l.size <= m.limit-m.used-spare
 }
 
-// tryGrow takes n bytes more if they fit now.
-func (l *loan) tryGrow(n int64) bool {
-	m := l.tenant.memory
+// admits is fits with the connection's own limit. That lets a larger body go alone, and does not
+// stop a call that holds something, since the others may be waiting for its end.
+func (l *loan) admits(size int64) bool {
+	sh := l.share
+	return (l.size > 0 || sh.held == 0 || size <= sh.limit-sh.held) && l.fits(size)
+}
+
+func (l *loan) set(size int64) {
+	if l.ended {
+		return
+	}
+	sh, more := l.share, size-l.size
+	l.size, sh.held, sh.memory.used = size, sh.held+more, sh.memory.used+more
+	if more < 0 {
+		sh.returns++
+		sh.memory.admit()
+	}
+}
+
+// try makes the loan at least size, if that needs no wait.
+func (l *loan) try(size int64) bool {
+	m := l.share.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	ok := !l.ended && l.tenant.fits(n, m.limit)
+	return l.grow(m.counted(size))
+}
+
+func (l *loan) grow(size int64) bool {
+	ok := (l.size > 0 || l.share.place == nil) && l.admits(size)
 	if ok {
-		l.add(n, 0)
+		l.set(max(size, l.size))
 	}
 	return ok
 }
 
-// grow waits for n bytes more.
-func (l *loan) grow(ctx context.Context, n int64) *Error {
-	t := l.tenant
-	if t == nil {
-		return nil
-	}
-	m := t.memory
+// await makes the loan at least size.
+func (l *loan) await(ctx context.Context, size int64) *Error {
+	sh, m := l.share, l.share.memory
 	m.mu.Lock()
-	granted := (t.place == nil || m.outside == l) && l.grant(n)
-	if granted {
+	size = m.counted(size)
+	if l.grow(size) {
 		m.mu.Unlock()
 		return nil
 	}
-	c := newClaim(&t.claims, n)
-	c.loan = l
-	if t.place == nil {
-		t.place = m.waiting.PushBack(t)
+	c := newClaim(&sh.claims)
+	c.loan, c.size = l, size
+	if l.size > 0 {
+		sh.claims.MoveToFront(c.element)
+	}
+	if sh.place == nil {
+		sh.place = m.waiting.PushBack(sh)
 	}
 	m.mu.Unlock()
-	return c.await(ctx, "the server's MaxMemory", m.patience, t.activity, func(err *Error) {
+	return c.await(ctx, "the server's MaxBytesInFlight or MaxMemory", m.patience, sh.activity, func(err *Error) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		c.decide(&t.claims, err)
-		t.admit()
+		c.decide(&sh.claims, err)
+		sh.admit()
 	})
 }
 
-func (l *loan) grant(n int64) bool {
-	t, m := l.tenant, l.tenant.memory
-	switch {
-	case l.ended:
-	case t.fits(n, m.limit-m.limit/8):
-		l.add(n, 0)
-	case m.outside == nil || m.outside == l:
-		m.outside = l
-		l.add(0, n)
-	default:
-		return false
-	}
-	return true
-}
-
-func (l *loan) isOutside() bool {
-	m := l.tenant.memory
+// settle makes the loan that of a reply which exists, and so cannot wait.
+func (l *loan) settle(size int64) bool {
+	m := l.share.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.outside == l
-}
-
-// force counts n bytes that exist already.
-func (l *loan) force(n int64) {
-	m := l.tenant.memory
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	l.add(0, n)
-}
-
-// shrink gives back up to n bytes.
-func (l *loan) shrink(n int64) {
-	if l.tenant == nil {
-		return
+	size = m.counted(size)
+	if !l.fits(size) {
+		m.refused, size = time.Now(), 0
 	}
-	m := l.tenant.memory
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	l.giveBack(n)
+	l.set(size)
+	return size > 0
 }
 
-func (l *loan) giveBack(n int64) {
-	used := min(n, l.used)
-	extra := min(n-used, l.extra)
-	if used+extra > 0 { // so a loan that only waited ends at no cost to the others that wait
-		l.add(-used, -extra)
-		l.tenant.progress.Inc()
-		l.tenant.memory.admit()
-	}
-}
-
-// end gives back all.
 func (l *loan) end() {
-	if l.tenant == nil {
-		return
-	}
-	m := l.tenant.memory
+	m := l.share.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	l.set(0)
 	l.ended = true
-	if m.outside != l {
-		l.giveBack(l.used + l.extra)
-		return
+}
+
+// activity changes while the share's claims come nearer. Other connections count only if it holds
+// nothing, for otherwise it may be waiting for itself.
+func (sh *share) activity() uint64 {
+	m := sh.memory
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if sh.held == 0 {
+		return m.turns
 	}
-	l.add(-l.used, -l.extra)
-	m.outside = nil
-	m.turns.Inc()
-	if l.tenant.place != nil {
-		m.waiting.MoveToBack(l.tenant.place)
-	}
-	m.admit()
+	return sh.returns + sh.transit()
+}
+
+// isMissed reports whether the connection holds memory while the server is short of it.
+func (sh *share) isMissed() bool {
+	m := sh.memory
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return sh.held > 0 && m.used > m.limit/2 && (m.waiting.Len() > 0 || time.Since(m.refused) < m.patience)
 }
 
 func (m *memory) admit() {
-	for e := m.waiting.Front(); e != nil; {
-		t := e.Value.(*tenant)
+	e := m.waiting.Front()
+	for range m.waiting.Len() {
+		sh := e.Value.(*share)
 		e = e.Next()
-		t.admit()
+		sh.admit()
 	}
 }
 
-func (t *tenant) admit() {
-	for t.claims.Len() > 0 {
-		c := t.claims.Front().Value.(*claim)
-		granted := c.loan.grant(c.bytes)
-		if !granted {
+// admit grants the claims that now fit. The connection then waits behind the others.
+func (sh *share) admit() {
+	m := sh.memory
+	for sh.claims.Len() > 0 {
+		c := oldest(&sh.claims)
+		if !c.loan.admits(c.size) {
 			return
 		}
-		c.decide(&t.claims, nil)
+		c.loan.set(max(c.size, c.loan.size))
+		c.decide(&sh.claims, nil)
+		m.turns++
+		m.waiting.MoveToBack(sh.place)
 	}
-	if t.place != nil {
-		t.memory.waiting.Remove(t.place)
-		t.place = nil
+	if sh.place != nil {
+		m.waiting.Remove(sh.place)
+		sh.place = nil
 	}
 }
 
-// Bytes that come unasked, with calls and in streams, cannot wait. A connection may hold
-// freeArrivals of them outside the budget, and takes more from it in steps of arrivalStep.
+// take is for bytes that cannot wait, and that only the server's budget bounds. held counts a
+// connection's bytes of that kind.
+func (m *memory) take(held *int64, n int64) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	ok := *held+n <= m.limit-m.used-n
+	if ok {
+		*held, m.used = *held+n, m.used+n
+	}
+	return ok
+}
+
+func (m *memory) give(held *int64, n int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	*held, m.used = *held-n, m.used-n
+	m.admit()
+}
+
+// Small calls and messages come unasked. A connection may hold freeArrivals of them outside the
+// budget, and takes more from it in steps, which keeps a steady load off the server's lock.
 const (
 	freeArrivals = 256 << 10
 	arrivalStep  = 64 << 10
@@ -215,31 +222,24 @@ const (
 
 // arrivals counts those bytes. The session's mu guards it.
 type arrivals struct {
-	loan          loan
+	memory        *memory
 	held, covered int64
 }
 
 var errNoMemory = errorf(ResourceExhausted, "this connection has used up its share of the server's MaxMemory; try again later, or raise that")
 
 func (a *arrivals) take(n int64) bool {
-	if lack := a.held + n - freeArrivals - a.covered; lack > 0 {
-		lack = (lack + arrivalStep - 1) / arrivalStep * arrivalStep
-		granted := a.loan.tryGrow(lack)
-		if !granted {
-			return false
-		}
-		a.covered += lack
+	lack := a.held + n - freeArrivals - a.covered
+	ok := lack <= 0 || a.memory.take(&a.covered, (lack+arrivalStep-1)/arrivalStep*arrivalStep)
+	if ok {
+		a.held += n
 	}
-	a.held += n
-	return true
+	return ok
 }
 
 func (a *arrivals) give(n int64) {
 	a.held -= n
-	// What is kept in hand keeps a steady load off the server's lock.
 	if spare := a.covered - max(0, a.held+2*arrivalStep-freeArrivals); spare >= arrivalStep {
-		spare -= spare % arrivalStep
-		a.loan.shrink(spare)
-		a.covered -= spare
+		a.memory.give(&a.covered, spare-spare%arrivalStep)
 	}
 }

@@ -8,6 +8,10 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/sluice-rdma/sluice/internal/limits"
 )
 
 // allocatedBy returns how many bytes f allocates.
@@ -35,17 +39,17 @@ func wantMemory(t *testing.T, s *service, least, most int64) {
 	}
 }
 
-func TestServerMemoryFollowsArrivedBytes(t *testing.T) {
-	for _, arrived := range []int64{0, 2 * mib} {
-		inBubble(t, ServerConfig{MaxBytesInFlight: 1 << 40}, func(t *testing.T, s *service) {
+func TestServerHeapFollowsArrivedBytes(t *testing.T) {
+	for _, arrived := range []int64{0, firstSlice} {
+		inBubble(t, ServerConfig{MaxMemory: 1 << 40, MaxBytesInFlight: 1 << 40}, func(t *testing.T, s *service) {
 			c, body := s.withholding(t, dataFrame, int(arrived/chunkSize)), vast(1024)
 			before := heapWithoutPools()
 			for range 8 {
 				startBuffers(t.Context(), c, "echo", body)
+				synctest.Wait()
 			}
-			most := 2*mib + 6*arrived
-			wantMemory(t, s, max(mib, arrived), most)
-			if grown := heapWithoutPools() - before; grown > most+2*mib {
+			wantMemory(t, s, 8<<30, 8<<30)
+			if grown := heapWithoutPools() - before; grown > 9*firstSlice+growth*arrived {
 				t.Errorf("after %d bytes of 8 GiB, the heap has grown by %d", arrived, grown)
 			}
 			elapse(3 * time.Minute)
@@ -54,20 +58,18 @@ func TestServerMemoryFollowsArrivedBytes(t *testing.T) {
 	}
 }
 
-func TestClientMemoryFollowsArrivedBytes(t *testing.T) {
-	inBubble(t, ServerConfig{MaxBytesInFlight: 1 << 40}, func(t *testing.T, s *service) {
-		c, body := s.withholding(t, pullFrame, 0), vast(1024)
-		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: body}, nil })
-		n := allocatedBy(func() {
-			for range 8 {
-				startCall(t.Context(), c, "get", nil)
-			}
-			synctest.Wait()
-		})
-		if n < mib || n > 4*mib {
-			t.Errorf("replies that were only announced took %d bytes", n)
+func TestClientHeapFollowsArrivedBytes(t *testing.T) {
+	c, p := fabric.rawAccept(t, ClientConfig{}, rawPreface(0).opening())
+	n := allocatedBy(func() {
+		for range 8 {
+			startCall(t.Context(), c, "get", nil)
+			p.write(rawMessage(kindReply, flagDeferred, p.expect(kindCall).id, message{size: 1 << 30}))
+			p.expectPull()
 		}
 	})
+	if n > 9*firstSlice {
+		t.Errorf("replies that were only announced took %d bytes", n)
+	}
 }
 
 // reserving serves "reserve", which reserves n bytes and then waits at the gate that it returns.
@@ -85,7 +87,7 @@ func (s *service) reserving(n int64) *gate {
 
 func TestMaxMemoryIsSharedFairly(t *testing.T) {
 	const clients, limit = 4, 40 * mib
-	inBubble(t, ServerConfig{MaxMemory: limit}, func(t *testing.T, s *service) {
+	inBubble(t, ServerConfig{MaxMemory: limit, MaxBytesInFlight: limit}, func(t *testing.T, s *service) {
 		s.HandleFunc("work", func(ctx context.Context, _ []byte) ([]byte, error) {
 			err := Reserve(ctx, mib)
 			<-time.After(time.Second)
@@ -106,11 +108,11 @@ func TestMaxMemoryIsSharedFairly(t *testing.T) {
 			elapse(300 * time.Millisecond)
 		}
 		elapse(5 * time.Second)
-		const share = limit * 7 / 8 / (clients + 1)
+		const share = limit / (clients + 1)
 		s.mu.Lock()
 		s.memory.mu.Lock()
 		for ss := range s.sessions {
-			if held := ss.bodies.held; held < share-2*mib || held > share+2*mib {
+			if held := ss.share.held; held < share-2*mib || held > share+2*mib {
 				t.Errorf("a connection holds %d bytes, and its share is %d", held, share)
 			}
 		}
@@ -166,14 +168,15 @@ func TestSmallCallsPastMaxMemoryFail(t *testing.T) {
 	})
 }
 
-// Replies of one cached value can count for any amount, and take no memory at all.
-func TestUnreservedRepliesLeaveOthersTheirRoom(t *testing.T) {
-	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+// Replies of one cached value can be of any size, and take no memory at all.
+func TestVastRepliesLeaveOthersTheirRoom(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: 64 * mib}, func(t *testing.T, s *service) {
 		body := vast(5 << 10)
 		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: body}, nil })
-		stuck := s.withholding(t, pullFrame, 0)
-		go stuck.CallBuffers(t.Context(), "get", Message{}, body) //nolint:errcheck // it never ends
-		wantMemory(t, s, 5<<30, 5<<30)
+		for range 2 {
+			go s.frozenClient(t).CallBuffers(t.Context(), "get", Message{}, body) //nolint:errcheck // it never ends
+		}
+		wantMemory(t, s, 32*mib, 32*mib)
 		c, g := s.client(t, nil), s.gate("wait")
 		for range 10 {
 			startCall(t.Context(), c, "wait", make([]byte, 60*kib))
@@ -186,9 +189,86 @@ func TestUnreservedRepliesLeaveOthersTheirRoom(t *testing.T) {
 	})
 }
 
+// All handlers have begun before any reply shows how large those are, and none calls Reserve.
+func TestUnreadRepliesAreBounded(t *testing.T) {
+	const clients, calls, size, limit = 12, 16, 256 * kib, 8 * mib
+	inBubble(t, ServerConfig{MaxMemory: limit}, func(t *testing.T, s *service) {
+		backEnd := make(chan struct{})
+		s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) {
+			<-backEnd
+			return make([]byte, size), nil
+		})
+		for range clients {
+			c := s.frozenClient(t)
+			for range calls {
+				startCall(t.Context(), c, "get", nil)
+			}
+		}
+		healthy := s.client(t, nil)
+		synctest.Wait()
+		before := heapWithoutPools()
+		close(backEnd)
+		wantMemory(t, s, limit/2, limit)
+		if grown := heapWithoutPools() - before; grown > limit+clients*512*kib {
+			t.Errorf("the heap has grown by %d bytes", grown)
+		}
+
+		began := time.Now()
+		mustEcho(t, healthy, 8)
+		if took := time.Since(began); took > 0 {
+			t.Errorf("a small call waited for %v", took)
+		}
+		mustEcho(t, healthy, 4*mib)
+		if took := time.Since(began); took > s.cfg.StallTimeout/4 {
+			t.Errorf("a large call waited for %v", took)
+		}
+		elapse(3 * time.Minute)
+		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestReplyThatFindsNoRoomFailsOnlyItsCall(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: mib}, func(t *testing.T, s *service) {
+		var released atomic.Int32
+		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) {
+			return Response{Body: vast(1), Release: func() { released.Inc() }}, nil
+		})
+		holder := s.reserving(400 * kib)
+		for range 2 {
+			startCall(t.Context(), s.client(t, nil), "reserve", nil)
+			<-holder.entered
+		}
+		c := s.client(t, nil)
+		_, err := c.CallBuffers(t.Context(), "get", Message{}, vast(1))
+		wantError(t, err, ResourceExhausted, sent, "no room for its reply")
+		// The next knows its size, and waits.
+		again := start(func() error {
+			_, err := c.CallBuffers(t.Context(), "get", Message{}, vast(1))
+			return err
+		})
+		elapse(time.Second)
+		if n := released.Load(); n != 1 || len(again) > 0 {
+			t.Errorf("%d replies have been released, and %d calls have not waited", n, len(again))
+		}
+		holder.open()
+		must(t, <-again)
+	})
+}
+
+func TestDefaultMemoryFollowsTheProcess(t *testing.T) {
+	for process, want := range map[int64]int64{mib: mib, 128 * mib: 16 * mib, 1 << 40: 1 << 30} {
+		if got := defaultMemory(process); got != want {
+			t.Errorf("with %d bytes, the server's budget is %d", process, got)
+		}
+	}
+	if cfg := NewServer(nil).cfg; cfg.MaxMemory != defaultMemory(limits.Memory()) || cfg.MaxBytesInFlight != cfg.MaxMemory/4 {
+		t.Errorf("the budgets are %d and %d", cfg.MaxMemory, cfg.MaxBytesInFlight)
+	}
+}
+
 func TestLargeBodiesLeaveRoomForSmallCalls(t *testing.T) {
 	inBubble(t, ServerConfig{MaxMemory: 16 * mib}, func(t *testing.T, s *service) {
-		s.reserving(256 * kib)
+		s.reserving(100 * kib)
 		for range 8 {
 			c := s.client(t, nil)
 			for range 32 {
@@ -222,7 +302,7 @@ func TestReserve(t *testing.T) {
 		if len(g.entered) != 2 {
 			t.Errorf("%d more handlers have room, want 2", len(g.entered))
 		}
-		wantError(t, roundTrip(t.Context(), c, "reserve", nil), ResourceExhausted, sent, "MaxBytesInFlight for replies")
+		wantError(t, roundTrip(t.Context(), c, "reserve", nil), ResourceExhausted, sent, "MaxBytesInFlight")
 		wantError(t, Reserve(ended, 1), FailedPrecondition, sent, "after its handler returned")
 		wantError(t, Reserve(<-g.entered, -1), InvalidArgument, sent, "not -1")
 		wantError(t, Reserve(t.Context(), 1), InvalidArgument, sent, "handler's context")
@@ -243,7 +323,7 @@ func TestReserveDoesNotWaitForItsOwnCall(t *testing.T) {
 func TestLostConnectionGivesBackItsCallsMemory(t *testing.T) {
 	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
 		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: vast(1)}, nil })
-		c := s.withholding(t, pullFrame, 0)
+		c := s.frozenClient(t)
 		for range 10 {
 			startCall(t.Context(), c, "get", make([]byte, 60*kib))
 		}
@@ -268,12 +348,12 @@ func TestRefusedCallsKeepNoBodies(t *testing.T) {
 	}
 }
 
-// The formula is that of docs/rpc.md. Each client asks for all that it can, and pulls no reply.
+// Each client asks for all that it can, and takes no reply.
 func TestWorstCaseMemory(t *testing.T) {
 	cfg := ServerConfig{MaxMemory: 8 * mib, MaxConnections: 4, MaxCalls: 48, MaxStreams: 1, MaxBytesInFlight: 64 * mib}
 	cfg.MaxBodySize, cfg.MaxHeaderSize = 2*mib, kib
 	const reply = mib
-	shared := cfg.MaxMemory + 2*cfg.MaxBodySize + reply
+	shared := cfg.MaxMemory
 	worst := shared + int64(cfg.MaxConnections*(4*mib+3*cfg.MaxHeaderSize+(cfg.MaxCalls+cfg.MaxStreams)*16*kib))
 	inBubble(t, cfg, func(t *testing.T, s *service) {
 		s.gate("wait")
@@ -286,14 +366,14 @@ func TestWorstCaseMemory(t *testing.T) {
 		large, small, into := vast(2), [][]byte{make([]byte, chunkSize)}, vast(1)
 		before := heapWithoutPools()
 		for range cfg.MaxConnections {
-			c := s.withholding(t, pullFrame, 0)
+			c := s.frozenClient(t)
 			for range cfg.MaxCalls / 3 {
 				go c.CallBuffers(t.Context(), "get", Message{}, into) //nolint:errcheck // it never ends
 				startBuffers(t.Context(), c, "wait", large)
 				startBuffers(t.Context(), c, "wait", small)
 			}
 		}
-		wantMemory(t, s, cfg.MaxMemory/2, shared)
+		wantMemory(t, s, cfg.MaxMemory/2, cfg.MaxMemory)
 		if grown := heapWithoutPools() - before; grown > worst {
 			t.Errorf("the heap has grown by %d bytes, and the worst case is %d", grown, worst)
 		}

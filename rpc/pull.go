@@ -3,275 +3,268 @@ package rpc
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/sluice-rdma/sluice/internal/rc"
-	"github.com/sluice-rdma/sluice/internal/remote"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
-// pullers returns how many pieces of one body are in flight. Two let one be prepared while
-// another moves, and a card at 400 Gb/s moves one in less time than that takes.
-func pullers(p *rc.Path) int {
-	if p != nil && p.Memory().Device.Limits().Card() {
-		return maxPulls
-	}
-	return 2
-}
-
-// A pull is one piece of a deferred body on its way here.
+// A pull is a range of a large body on its way into memory.
 type pull struct {
-	mayRead bool
+	s           *session
+	source, tag uint64
+	// via is nil unless the range may come by READ.
+	via *rc.Path
+	// claimed exists if the peer pushes the body. It is closed with the target, or with the pull.
+	claimed chan struct{}
 	changed chan struct{}
 
-	// mu guards the fields below, and is held to write to the memory of rest.
+	// mu guards the fields below.
 	mu sync.Mutex
-	// rest is what neither a chunk nor an offer has covered, and left its size.
-	rest    segments
-	left    int
-	offered []offered
-	damaged bool
-	closed  bool
+	// The target has size bytes. Whole frames have covered some, and landed counts those that the
+	// stream has brought. rest is still to be filled.
+	size, covered, landed int64
+	rest                  [][]byte
+	offered               []offered
+	err                   *Error
+	// filling says that the reader is writing to rest, without the lock.
+	filling, closed bool
+	// late says that a push has waited too long for its target.
+	late bool
 }
 
-type offered struct {
-	offer
-	dst []byte
+// pullOf returns a closed one, whose bytes are dropped, for a pull that has been given up.
+func (s *session) pullOf(tag uint64) *pull {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p := s.pulls[tag]; p != nil {
+		return p
+	}
+	return &pull{s: s, closed: true}
 }
 
-// pullRange fills dst from the body of call id, which is total bytes long. When it
-// returns, nothing touches dst any more.
-func (s *session) pullRange(ctx context.Context, id uint64, total, offset int64, dst segments) *Error {
-	var (
-		mu    sync.Mutex // guards rest, offset and first
-		rest  = dst.slice(0, dst.size())
-		first *Error
-		wg    sync.WaitGroup
-	)
-	var via *rc.Path
-	if total > s.cfg.ReadThreshold {
-		via = s.readPath()
+// pull fills dst, which has no empty slice, from the body of source. What a READ has failed to
+// bring is pulled again through the stream. When it returns, nothing touches dst any more.
+func (s *session) pull(ctx context.Context, source uint64, offset int64, dst [][]byte, via *rc.Path) *Error {
+	if ctx.Err() != nil {
+		return interrupted(ctx)
 	}
-	work := func() {
-		for {
-			mu.Lock()
-			if first != nil || len(rest) == 0 {
-				mu.Unlock()
-				return
-			}
-			piece, at := nextPiece(rest, via != nil), offset
-			offset += piece.size()
-			rest.skip(int(piece.size()))
-			mu.Unlock()
-			if err := s.pullPiece(ctx, id, at, piece, via); err != nil {
-				mu.Lock()
-				if first == nil {
-					first = err
-				}
-				mu.Unlock()
-			}
-		}
-	}
-	pieces := max(int64(len(rest)), (rest.size()+pieceSize-1)/pieceSize)
-	for range min(pieces, int64(pullers(via))) - 1 {
-		wg.Go(work)
-	}
-	work()
-	wg.Wait()
-	return first
-}
-
-// nextPiece keeps a buffer that is worth a READ in pieces of its own.
-func nextPiece(rest segments, useRead bool) segments {
-	n := 0
-	for i, b := range rest {
-		if useRead && len(b) >= minExposure {
-			if i == 0 {
-				n = len(b)
-				if n > pieceSize {
-					n -= minExposure // so that its last piece is worth one too
-				}
-			}
-			break
-		}
-		n += min(len(b), pieceSize)
-		if n >= pieceSize {
-			break
-		}
-	}
-	return rest.slice(0, int64(min(n, pieceSize)))
-}
-
-// pullPiece pulls again, as stream bytes, a piece whose READ lost its path.
-func (s *session) pullPiece(ctx context.Context, id uint64, offset int64, dst segments, via *rc.Path) *Error {
-	err := s.pullOnce(ctx, id, offset, slices.Clone(dst), via)
+	size := vector.Size(dst)
+	p := &pull{s: s, source: source, via: via, changed: make(chan struct{}, 1), size: size, rest: vector.Range(dst, 0, size)}
+	s.mu.Lock()
+	s.lastTag++
+	p.tag, s.pulls[s.lastTag] = s.lastTag, p
+	s.mu.Unlock()
+	req := pullRequest{p.tag, offset, size, via != nil}
+	s.out.send(kindPull, req.flags(), source, req.encode())
+	good, err := p.await(ctx)
+	p.close(size)
 	if err == errPullAgain {
-		return s.pullOnce(ctx, id, offset, dst, nil)
+		return s.pull(ctx, source, offset+good, vector.Range(dst, good, size-good), nil)
 	}
 	return err
 }
 
-var errPullAgain = new(Error)
-
-func (s *session) pullOnce(ctx context.Context, id uint64, offset int64, dst segments, via *rc.Path) *Error {
-	if ctx.Err() != nil {
-		return interrupted(ctx)
-	}
-	p := &pull{rest: dst, left: int(dst.size()), changed: make(chan struct{}, 1)}
-	req, flags := pullRequest{offset: offset, size: p.left}, frameFlags(0)
-	if p.mayRead = via != nil && len(dst[0]) >= minExposure; p.mayRead {
-		flags = flagMayRead
-	}
-	s.mu.Lock()
-	s.lastTag++
-	req.tag, s.pulls[s.lastTag] = s.lastTag, p
-	s.mu.Unlock()
-	defer s.closePull(req.tag, p)
-	defer s.expect("send a body", &s.progress).stop()
-	s.out.send(kindPull, flags, id, req.encode())
-
-	// The peer counts the pull as open until it has answered all of it.
-	var incomplete *Error
-	for {
+// await waits until the target is full. With errPullAgain it returns how much of that is.
+func (p *pull) await(ctx context.Context) (good int64, err *Error) {
+	s := p.s
+	defer s.expect("send a body", s.progress.Load).stop()
+	for failed := false; ; {
 		p.mu.Lock()
-		var next offered
-		if len(p.offered) > 0 {
-			next, p.offered = p.offered[0], p.offered[1:]
-		}
-		left, damaged := p.left, p.damaged
+		// The peer prepares the next offers while these are read.
+		offers := p.offered[:min(len(p.offered), maxExposures/2)]
+		p.offered = p.offered[len(offers):]
+		full, err := p.covered >= p.size, p.err
 		p.mu.Unlock()
 		switch {
-		case next.dst != nil:
-			if err := s.readOffer(via, next); err == errPullAgain {
-				incomplete = err
-			} else if err != nil {
-				return err
+		case len(offers) > 0:
+			if err := s.read(ctx, p.via, offers); err != nil {
+				return offers[0].at, err
 			}
 			continue
-		case damaged:
-			return errChecksum
-		case left == 0:
-			return incomplete
+		case err != nil || full:
+			return 0, err
+		case failed:
+			return 0, s.err
 		}
 		select {
 		case <-p.changed:
 		case <-ctx.Done():
-			return interrupted(ctx)
+			return 0, interrupted(ctx)
 		case <-s.failed:
-			return s.err
+			failed = true // the last bytes may have come just before
 		}
 	}
 }
 
-// readOffer READs an offered range and releases it. It takes no context, because a
-// posted READ cannot be cancelled; StallTimeout bounds it instead.
-func (s *session) readOffer(via *rc.Path, o offered) *Error {
-	bound := s.expect("serve a READ", nil)
-	err := rc.ErrLost
-	if o.epoch == via.Epoch() {
-		err = via.Move(context.Background(), rc.Read, []rc.Piece{{Local: o.dst, Addr: o.addr, Key: o.key}})
-	}
-	bound.stop()
-	if err != nil && !errors.Is(err, remote.ErrStillInUse) {
-		s.stats.fallbacks.Add(1)
-		s.out.send(kindRelease, 0, o.id)
-		return errPullAgain
-	}
-	if err != nil {
-		s.abort(err)
-		return s.err
-	}
-	s.stats.receivedByRead.Add(uint64(o.size))
-	s.progress.Add(1)
-	s.out.send(kindRelease, flagRead, o.id)
-	if s.codec.checksum && s.codec.sum(o.dst) != o.sum {
-		return errChecksum
-	}
-	return nil
-}
-
-func (s *session) closePull(tag uint64, p *pull) {
+// close returns when nothing touches the target. If the peer has not sent all that it meant to,
+// it is told to stop.
+func (p *pull) close(meant int64) {
+	s := p.s
 	s.mu.Lock()
-	delete(s.pulls, tag)
+	if s.pulls[p.tag] == p {
+		delete(s.pulls, p.tag)
+	}
 	s.mu.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.closed {
+		return
+	}
 	p.closed = true
+	if p.claimed != nil && p.size == 0 {
+		close(p.claimed)
+	}
+	// Under the lock, so that it cannot follow the body's next pull.
+	if p.covered < meant {
+		s.out.send(kindPull, 0, p.source, pullRequest{}.encode())
+	}
 	for _, o := range p.offered {
 		s.out.send(kindRelease, 0, o.id)
 	}
-}
-
-// lockPull returns the pull with its lock held, or nil if it has been given up.
-func (s *session) lockPull(tag uint64) *pull {
-	s.mu.Lock()
-	p := s.pulls[tag]
-	s.mu.Unlock()
-	if p == nil {
-		return nil
-	}
-	p.mu.Lock()
-	if p.closed {
+	for p.filling {
+		_ = s.direct.SetReadDeadline(vector.LongAgo) // which fails only once the read does
 		p.mu.Unlock()
-		return nil
+		<-p.changed
+		p.mu.Lock()
 	}
-	return p
+	p.rest, p.offered = nil, nil
 }
 
-func (p *pull) advance(n int) {
-	p.rest.skip(n)
-	p.left -= n
-	if p.left == 0 || p.damaged || len(p.offered) > 0 {
-		select {
-		case p.changed <- struct{}{}:
-		default:
-		}
+// wake needs mu and the reader role.
+func (p *pull) wake() {
+	p.s.woke = true
+	select {
+	case p.changed <- struct{}{}:
+	default:
 	}
 }
 
 var errExcess = violation("it sent more of a body than was pulled")
+
+// pullFor returns the pull that the next n bytes are for, once that has a target or is closed.
+func (s *session) pullFor(tag uint64, n int) (*pull, error) {
+	p := s.pullOf(tag)
+	if p.claimed != nil {
+		p.awaitClaim()
+		return p, nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.closed && int64(n) > p.size-p.covered {
+		return nil, errExcess
+	}
+	return p, nil
+}
+
+// target returns nothing if the bytes are dropped. It needs mu.
+func (p *pull) target() [][]byte {
+	if p.closed || p.err != nil {
+		return nil
+	}
+	return p.rest
+}
+
+// filled follows n bytes for the target, which may not have had room for all. It needs mu.
+func (p *pull) filled(n int, failure *Error) {
+	if p.err == nil {
+		p.err = failure
+	}
+	if n := min(int64(n), p.size-p.landed); n > 0 && p.target() != nil {
+		p.rest, p.landed = vector.Skip(p.rest, int(n)), p.landed+n
+		p.s.stats.receivedByStream.Add(uint64(n))
+		p.s.progress.Inc()
+	}
+}
+
+// endFrame follows one of n bytes. It needs mu.
+func (p *pull) endFrame(n int) {
+	p.covered += int64(n)
+	if !p.closed && (p.covered >= p.size || p.err != nil) {
+		p.wake()
+	}
+}
 
 func (s *session) dataArrived(f frame) error {
 	c, err := parseData(f)
 	if err != nil {
 		return err
 	}
-	p := s.lockPull(f.id)
-	if p == nil {
-		return nil
-	}
-	defer p.mu.Unlock()
-	if c.size > p.left {
-		return errExcess
-	}
-	intact, err := s.codec.decodeInto(p.rest, c)
+	p, err := s.pullFor(f.id, c.size)
 	if err != nil {
 		return err
 	}
-	s.stats.receivedByStream.Add(uint64(c.size))
-	s.progress.Add(1)
-	p.damaged = p.damaged || !intact
-	p.advance(c.size)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	failure := errPeerFault
+	if f.flags&flagFault == 0 {
+		failure, err = s.codec.decodeInto(p.target(), c)
+	}
+	if err == nil {
+		p.filled(c.size, failure)
+		p.endFrame(c.size)
+	}
+	return err
+}
+
+// bytesArrived reads the bytes that follow the frame, and the mark after them. It may block.
+func (s *session) bytesArrived(f frame) error {
+	size, err := parseCount(f.payload, maxBytes)
+	if err != nil {
+		return err
+	}
+	p, err := s.pullFor(f.id, size)
+	for left := size; err == nil && (left > 0 || len(s.in.buffered()) == 0); {
+		var n int
+		n, err = p.receive(left)
+		left -= n
+	}
+	if err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if s.in.take(1)[0] != intactMark {
+		p.filled(0, errPeerFault)
+	}
+	p.endFrame(size)
 	return nil
 }
 
-func (s *session) offerArrived(f frame) error {
-	o, err := parseOffer(f.payload)
-	if err != nil {
-		return err
+// receive takes up to left bytes from the reader's buffer, or else reads once: straight into the
+// target if the connection can be interrupted.
+func (p *pull) receive(left int) (int, error) {
+	s, in := p.s, &p.s.in
+	p.mu.Lock()
+	if b := in.take(left); len(b) > 0 {
+		defer p.mu.Unlock()
+		p.filled(len(b), faultOf(vector.Scatter(p.target(), b)))
+		return len(b), nil
 	}
-	p := s.lockPull(f.id)
-	if p == nil {
-		return s.out.release(o.id)
+	in.parts = vector.Take(in.parts[:0], p.target(), left)
+	direct := s.direct != nil && len(in.parts) > 0
+	p.filling = direct
+	p.mu.Unlock()
+	if !direct {
+		in.need = left
+		_, err := in.fill(s.conn.Read)
+		return 0, err
 	}
+
+	n, err := in.readParts(s.direct, left)
+	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.mayRead || o.size > p.left {
-		return errExcess
+	p.filling = false
+	switch {
+	case p.closed:
+		p.wake()
+		return n, s.direct.SetReadDeadline(time.Time{}) // any other error comes again
+	case errors.Is(err, syscall.EFAULT):
+		p.filled(n, errFault)
+		return n, nil
 	}
-	if len(p.offered) == maxExposures {
-		return violation("it has more than %d offers open", maxExposures)
-	}
-	p.offered = append(p.offered, offered{o, p.rest[0][:o.size]})
-	p.advance(o.size)
-	return nil
+	p.filled(n, nil)
+	return n, err
 }

@@ -23,7 +23,7 @@ type rawPeer struct {
 }
 
 func rawPreface(features uint8) preface {
-	return preface{features: features, maxHeader: 1 << 10, maxCalls: 16, maxStreams: 4, maxBody: 1 << 40, maxBytes: 1 << 30}
+	return preface{features: features, maxHeader: 1 << 10, maxCalls: 16, maxStreams: 4, maxBody: 1 << 40}
 }
 
 // rawHandshake does the handshake, which is the same in both roles.
@@ -86,8 +86,7 @@ func (p *rawPeer) send(kind frameKind, flags frameFlags, id uint64, parts ...[]b
 }
 
 func rawMessage(kind frameKind, flags frameFlags, id uint64, m message) []byte {
-	head := m.head()
-	return appendFrame(nil, kind, flags, id, head[:], m.name, m.metadata, m.header, m.inline)
+	return m.append(nil, kind, flags, id, [][]byte{m.inline})
 }
 
 // call makes a call with no body, or with a deferred one.
@@ -122,7 +121,7 @@ func (p *rawPeer) expect(kind frameKind) frame {
 
 func (p *rawPeer) expectPull() pullRequest {
 	p.t.Helper()
-	req, err := parsePull(p.expect(kindPull).payload)
+	req, err := parsePull(p.expect(kindPull))
 	must(p.t, err)
 	return req
 }
@@ -130,7 +129,7 @@ func (p *rawPeer) expectPull() pullRequest {
 // obtain pulls a range of the body of call id, and returns the offer of it.
 func (p *rawPeer) obtain(id uint64, offset int64, size int) offer {
 	p.t.Helper()
-	p.send(kindPull, flagMayRead, id, pullRequest{1, offset, size}.encode())
+	p.send(kindPull, flagMayRead, id, pullRequest{1, offset, int64(size), true}.encode())
 	o, err := parseOffer(p.expect(kindExpose).payload)
 	if err != nil || o.size != size {
 		p.t.Fatalf("a pull of %d bytes got the offer %+v, and %v", size, o, err)

@@ -24,6 +24,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/testenv"
+	"github.com/sluice-rdma/sluice/internal/vector"
 	"github.com/sluice-rdma/sluice/mempool"
 )
 
@@ -121,20 +122,21 @@ func TestReadInPlace(t *testing.T) {
 		client, server []int
 	}{
 		{"one buffer with a short tail", []int{1024*k + 5}, []int{1024*k + 5}},
-		{"more buffers than exposures", slices.Repeat([]int{16 * k}, 24), []int{384 * k}},
+		{"more buffers than exposures", slices.Repeat([]int{minInPlace}, 12), []int{12 * minInPlace}},
+		{"small blocks", slices.Repeat([]int{4 * k}, 300), slices.Repeat([]int{6 * k}, 200)},
 		{"lists that do not line up", []int{100*k + 1, 0, 200 * k, 50*k - 1}, []int{100 * k, 200*k + 9, 0, 50*k - 9}},
 	}
 	for name, alloc := range map[string]func(*testing.T, int) []byte{"pool": pooledBuffer, "registered": registeredBuffer, "heap": heapBuffer} {
 		for _, shape := range shapes {
 			t.Run(name+"/"+shape.name, func(t *testing.T) {
-				list := func(sizes []int) (l segments) {
+				list := func(sizes []int) (l [][]byte) {
 					for _, size := range sizes {
 						l = append(l, alloc(t, max(size, 1))[:size])
 					}
 					return l
 				}
 				request, reply, store := list(shape.client), list(shape.client), list(shape.server)
-				ctx, size := patient(t), uint64(request.size())
+				ctx, size := patient(t), uint64(vector.Size(request))
 				s := card.serve(t, &ServerConfig{Config: readConfig()})
 				released := make(chan struct{})
 				s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
@@ -160,19 +162,19 @@ func TestReadInPlace(t *testing.T) {
 	}
 }
 
-func TestReadStreamsSmallBuffers(t *testing.T) {
+func TestReadTakesSmallBuffersAlong(t *testing.T) {
 	const large, small = 256 << 10, 100
 	ctx, cfg := patient(t), readConfig()
 	cfg.Checksum = true
 	s := card.serve(t, &ServerConfig{Config: cfg})
 	c := card.fixedClient(t, s.address, cfg)
-	list := func() segments { return segments{make([]byte, large), make([]byte, small), make([]byte, large)} }
+	list := func() [][]byte { return [][]byte{make([]byte, large), make([]byte, small), make([]byte, large)} }
 	request, reply, check := list(), list(), watchMoved(t, c)
 	fillPattern(1, request...)
 	if _, err := c.CallBuffers(ctx, "echo", Message{Body: request}, reply); err != nil || !holdsPattern(1, reply...) {
 		t.Fatalf("the reply is wrong: %v", err)
 	}
-	check(moved{2 * large, small, 2 * large, small})
+	check(moved{2*large + small, 0, 2*large + small, 0})
 }
 
 func TestReadBeyond4GiB(t *testing.T) {

@@ -1,10 +1,13 @@
 package rpc
 
-import "sync"
+import (
+	"sync"
 
-// A reader buffers input until a frame is whole, so that no goroutine blocks in the
-// middle of a frame or while it writes to a caller's memory. Only the goroutine
-// with the reader role uses it.
+	"github.com/sluice-rdma/sluice/internal/vector"
+)
+
+// A reader buffers input until a frame is whole, so that no caller that reads for itself blocks in
+// the middle of one. Only the goroutine with the reader role uses it.
 //
 // It waits for input with a small buffer. A larger one is taken only when that has filled,
 // and given back as soon as it is empty.
@@ -14,8 +17,10 @@ type reader struct {
 	small      []byte
 	large      *largeBuffer // which is buf, unless a frame has outgrown it
 	maxPayload int
-	// need is the size of the incomplete frame at start.
+	// need is the size of the frame at start, or of the one that next has just returned.
 	need int
+	// parts is a piece of a body's target, and keeps its array.
+	parts [][]byte
 }
 
 const smallReadBuffer = 4 << 10
@@ -37,6 +42,26 @@ func (r *reader) next(f *frame) (ok bool, err error) {
 	return true, nil
 }
 
+// take returns up to n buffered bytes, which are valid until the next fill.
+func (r *reader) take(n int) []byte {
+	b := r.buf[r.start:min(r.end, r.start+n)]
+	r.start += len(b)
+	return b
+}
+
+// readParts reads once into parts while nothing is buffered, and returns how much they got. If they
+// are all the bytes that are left before the next frame, the same read goes on into the buffer.
+func (r *reader) readParts(c vector.Conn, left int) (int, error) {
+	r.shrink()
+	if vector.Size(r.parts) == int64(left) {
+		r.parts = append(r.parts, r.buf)
+	}
+	n, err := c.ReadBuffers(r.parts)
+	clear(r.parts)
+	r.start, r.end = 0, max(0, n-left)
+	return min(n, left), err
+}
+
 // fill calls read once, and returns how much it gave.
 func (r *reader) fill(read func([]byte) (int, error)) (int, error) {
 	r.makeRoom()
@@ -51,13 +76,14 @@ func (r *reader) fill(read func([]byte) (int, error)) (int, error) {
 func (r *reader) makeRoom() {
 	rest, full := r.buffered(), r.end == len(r.buf)
 	switch {
-	case len(rest) == 0:
+	case len(rest) == 0 && r.need <= smallReadBuffer:
 		r.shrink()
-	case full && r.large == nil:
+	case r.large == nil && r.need > smallReadBuffer && len(rest) == 0, r.large == nil && full:
 		r.large = largeBuffers.Get().(*largeBuffer)
 		r.buf = r.large[:]
 	case full && r.start == 0:
 		r.buf = make([]byte, min(2*len(r.buf), r.need))
+	case len(rest) == 0:
 	case r.start == 0 || r.start+r.need <= len(r.buf) && !full:
 		return
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 	"sync"
+
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // A Request is a call as a handler of the buffer form sees it. Its body can be
@@ -15,16 +17,14 @@ type Request struct {
 	Size int64
 
 	// These are copies of the serverCall's, since a handler may keep its Request.
-	s        *serverSession
-	id       uint64
-	size     int64
-	body     []byte
-	deferred bool
-	ctx      context.Context
+	size   int64
+	body   []byte
+	remote *remoteBody
+	ctx    context.Context
 
 	// mu serializes pulls, and guards err.
 	mu sync.Mutex
-	// err fails all later pulls, because one that was given up is still open at the peer.
+	// err fails all later pulls.
 	err *Error
 }
 
@@ -32,8 +32,7 @@ type Request struct {
 // that range is not within the body, or if the handler's context ends. Nothing
 // touches the buffers after it returns. See [Client.CallBuffers] for the kinds of memory.
 func (r *Request) Pull(offset int64, into ...[]byte) error {
-	dst := segments(into)
-	size := dst.size()
+	size := vector.Size(into)
 	if offset < 0 || offset > r.size-size {
 		return errorf(InvalidArgument, "%d bytes at offset %d are not within the body of %d bytes", size, offset, r.size)
 	}
@@ -41,10 +40,10 @@ func (r *Request) Pull(offset int64, into ...[]byte) error {
 	defer r.mu.Unlock()
 	switch {
 	case r.err != nil:
-	case !r.deferred:
-		dst.fill(r.body[offset:][:size])
+	case r.remote == nil:
+		r.err = faultOf(vector.Scatter(into, r.body[offset:][:size]))
 	default:
-		r.err = r.s.pullRange(r.ctx, r.id, r.size, offset, dst)
+		r.err = r.remote.fetch(r.ctx, offset, into, size)
 	}
 	return r.err.public()
 }

@@ -2,9 +2,12 @@ package rpc
 
 import "context"
 
-// Reserve waits until the server has room for n more bytes of the reply to the call that a
-// handler's ctx belongs to, and holds that room until the client has taken the reply. A handler
-// calls it before it makes a large reply, which otherwise counts only once it exists.
+// Reserve waits until the server has room for n more bytes for the call that a handler's ctx
+// belongs to, and holds that room until the handler returns. The reply then takes its place.
+//
+// No bound depends on it, since a call starts with room for a reply like its method's last. A
+// handler whose replies vary widely calls it before it makes a large one, so that the call waits
+// while memory is short, rather than fail afterwards. It also serves to count a buffer to pull into.
 //
 // It fails if ctx ends first, or with [ResourceExhausted] if no room comes free for StallTimeout.
 func Reserve(ctx context.Context, n int64) error {
@@ -12,75 +15,88 @@ func Reserve(ctx context.Context, n int64) error {
 	if !ok || n < 0 || n > 1<<60 {
 		return errorf(InvalidArgument, "Reserve needs a handler's context, and a size of 0 to 2^60 bytes (not %d)", n)
 	}
-	return c.reserve(ctx, n).public()
-}
-
-// A holding is what a call has of the server's memory. The session's mu guards replies.
-type holding struct {
-	// loan is for the request and the reply together, so that neither waits for the other.
-	loan loan
-	// replies lists what has been taken from the session's budget of that name.
-	replies []int64
-}
-
-var errLateReserve = errorf(FailedPrecondition, "Reserve was called after its handler returned")
-
-func (c *callContext) reserve(ctx context.Context, n int64) *Error {
-	s := c.s
-	s.mu.Lock()
-	if c.replied {
-		s.mu.Unlock()
-		return errLateReserve
+	h := c.holding()
+	c.mu.Lock()
+	returned := c.returned
+	h.reserved = min(h.reserved+n, 1<<60)
+	total := h.reserved
+	c.mu.Unlock()
+	if returned {
+		return errorf(FailedPrecondition, "Reserve was called after its handler returned")
 	}
-	h := c.hold()
-	again := len(h.replies) > 0
-	s.mu.Unlock()
-
-	// In these cases, those who hold the connection's room may be waiting for this call.
-	if again || h.loan.isOutside() {
-		s.replies.force(n)
-	} else if err := s.replies.take(ctx, n); err != nil {
-		return err
-	}
-	err := h.loan.grow(ctx, n)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err == nil && c.replied {
-		err = errLateReserve
-	}
+	err := h.await(ctx, total)
 	if err != nil {
-		s.replies.give(n)
-		return err
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		h.reserved -= n
 	}
-	h.replies = append(h.replies, n)
-	return nil
+	return err.public()
 }
 
-// hold needs the session's mu.
-func (c *callContext) hold() *holding {
+// A holding is what a call has of the server's memory. It is one loan for the request and the
+// reply, so that neither waits for the other.
+type holding struct {
+	loan
+	// The callContext's mu guards reserved, which includes a large plain request.
+	reserved int64
+}
+
+func (c *callContext) holding() *holding {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if c.held == nil {
-		c.held = &holding{loan: loan{tenant: c.s.bodies}}
+		c.held = &holding{loan: loan{share: c.s.share}}
 	}
 	return c.held
 }
 
-// countReply counts the part of a reply that was not reserved. The caller holds the session's mu.
-func (c *callContext) countReply(size int64) {
-	h := c.hold()
-	for _, n := range h.replies {
-		size -= n
+// need is the room that a call starts with: for a plain request, or a reply like the last.
+func (c *serverCall) need() int64 { return max(c.plainSize(), c.handler.lastReply.Load()) }
+
+func (c *serverCall) plainSize() int64 {
+	if c.remote == nil || c.handler.plain == nil {
+		return 0
 	}
-	if size > 0 {
-		h.replies = append(h.replies, size)
-		c.s.replies.force(size)
-		h.loan.force(size)
-	}
+	return c.size
 }
 
-// endHolding follows the reply. Nothing adds to the holding by then.
-func (c *callContext) endHolding() {
-	for _, n := range c.held.replies {
-		c.s.replies.give(n)
+// tryAdmit reports whether the call has that room, or gets it with no wait.
+func (c *serverCall) tryAdmit() bool {
+	need := c.need()
+	return need == 0 || c.holding().try(need)
+}
+
+func (c *serverCall) admit(ctx context.Context) (err *Error) {
+	if !c.tryAdmit() {
+		c.remote.dropPush()
+		err = c.holding().await(ctx, c.need())
 	}
-	c.held.loan.end()
+	if size := c.plainSize(); size > 0 {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.held.reserved = size
+	}
+	return err
+}
+
+var errNoRoomForReply = errorf(ResourceExhausted, "the handler has run, but the server's MaxMemory has no room for its reply; try again later, raise that, or have the handler call Reserve")
+
+// countReply reports whether the server may keep a reply of that size until the client has it.
+// queued says that the reply is sure of room in the writer.
+func (c *serverCall) countReply(size int64, queued bool) bool {
+	h, counted := c.handler, size
+	if h.plain == nil { // as a rule, such a large one is a mapped file
+		counted = min(size, c.s.share.limit)
+	}
+	if last := h.lastReply.Load(); size > chunkSize {
+		h.lastReply.Store(max(counted, last/2))
+	} else if last > 2*chunkSize {
+		h.lastReply.Store(last / 2)
+	} else if last > 0 {
+		h.lastReply.Store(0)
+	}
+	if queued || size == 0 || size <= chunkSize && c.s.out.hasRoom(callQueueLimit) {
+		return true
+	}
+	return c.holding().settle(counted)
 }

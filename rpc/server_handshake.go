@@ -10,7 +10,7 @@ import (
 func (s *serverSession) handshake() error {
 	cfg := &s.server.cfg
 	own, readOff := s.offer()
-	own.maxCalls, own.maxBytes, own.maxStreams = cfg.MaxCalls, cfg.MaxBytesInFlight, cfg.MaxStreams
+	own.maxCalls, own.maxStreams = cfg.MaxCalls, cfg.MaxStreams
 	if !cfg.DisableCompression {
 		own.features |= featureSnappy | featureZstd
 	}
@@ -21,7 +21,7 @@ func (s *serverSession) handshake() error {
 	if readErr == nil {
 		status = s.screen()
 	}
-	defer s.expect("read the handshake", nil).stop()
+	defer s.expect("read the handshake", noProgress).stop()
 	if status != nil {
 		return s.refuse(own, status)
 	}
@@ -108,7 +108,6 @@ func (s *serverSession) screen() (status *Error) {
 
 func (s *serverSession) refuse(own preface, status *Error) error {
 	m := statusMessage(status, s.peer.maxHeader)
-	head := m.head()
-	_, _ = s.conn.Write(own.opening(head[:], m.name, m.header)) // the client may be gone
+	_, _ = s.conn.Write(m.append(own.encode(), kindHello, 0, 0, nil)) // the client may be gone
 	return refusal{status}
 }

@@ -31,10 +31,8 @@ type serverSession struct {
 
 	session // next, for its own 64-bit atomics
 	server  *Server
-	// These bound the large plain requests, and the replies that wait to be pulled.
-	requests, replies *budget
-	// bodies is the connection's share of the server's memory, for what can wait.
-	bodies *tenant
+	// copies is what the copies of streams' messages hold of the server's memory, whose mu guards it.
+	copies int64
 	// excess says that the connection is beyond MaxConnections.
 	excess bool
 	// The handshake sets these. values is nil without Authenticate.
@@ -55,17 +53,13 @@ type serverSession struct {
 	calls                   map[uint64]*serverCall
 	openStreams             int
 	arrivals                arrivals
-	cost                    int64
 	handshakeDone, draining bool
 	grace                   *time.Timer
 }
 
 func newServerSession(c net.Conn, server *Server) *serverSession {
 	s := &serverSession{server: server, calls: map[uint64]*serverCall{}, finished: make(chan struct{})}
-	cfg := &server.cfg
-	s.requests = newBudget("the server's MaxBytesInFlight", math.MaxInt, cfg.MaxBytesInFlight, cfg.StallTimeout, s.plainProgress)
-	s.replies = newBudget("the server's MaxBytesInFlight for replies", math.MaxInt, cfg.MaxBytesInFlight, 2*cfg.StallTimeout, s.progress.Load)
-	s.bodies, s.arrivals.loan.tenant = &tenant{memory: server.memory, transit: s.progress.Load}, &tenant{memory: server.memory}
+	s.share, s.arrivals.memory = &share{memory: server.memory, limit: server.cfg.MaxBytesInFlight, transit: s.progress.Load}, server.memory
 	s.tick.Func = s.onTick
 	s.init(c, &server.cfg.Config, &server.stats, server.clock, s.cancelCalls)
 	s.running.Add(1)
@@ -171,10 +165,11 @@ func (s *serverSession) callArrived(f frame) (*serverCall, error) {
 	}
 	c := serverCalls.Get().(*serverCall)
 	c.callContext, c.id, c.handler = &callContext{s: s}, f.id, (*s.server.handlers.Load())[string(m.name)]
-	c.size, c.cost, c.deferred = m.size, costOf(m.headerSize(), m.size), f.flags&flagDeferred != 0
+	c.size, c.cost = m.size, costOf(m.headerSize(), m.size)
+	deferred := f.flags&flagDeferred != 0
 	c.sizes.request.Store(m.size)
 	if f.flags&flagStream != 0 {
-		if m.size != 0 || c.deferred {
+		if m.size != 0 || deferred {
 			return nil, violation("it opened a stream with a body")
 		}
 		c.acceptStream()
@@ -198,20 +193,16 @@ func (s *serverSession) callArrived(f frame) (*serverCall, error) {
 		c.refusal = errorf(Unimplemented, "the method %.200q is not a stream; use Call", m.name)
 	case m.size > s.cfg.MaxBodySize || c.handler.plain != nil && m.size > math.MaxInt:
 		c.refusal = errorf(ResourceExhausted, "the request is %d bytes, and the server's MaxBodySize is %d", m.size, s.cfg.MaxBodySize)
-	case !c.deferred:
-		var intact bool
-		c.body, intact, err = s.copyInline(&m, f.flags)
+	case !deferred:
+		c.body, c.refusal, err = s.copyInline(&m, f.flags)
 		if err != nil {
 			return nil, err
 		}
-		if !intact {
-			c.refusal = errChecksum
-		}
 	}
-	return c, s.open(c)
+	return c, s.open(c, f.flags)
 }
 
-func (s *serverSession) open(c *serverCall) error {
+func (s *serverSession) open(c *serverCall, flags frameFlags) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch cfg := &s.server.cfg; {
@@ -221,8 +212,8 @@ func (s *serverSession) open(c *serverCall) error {
 		return violation("it used the id of an open call")
 	case c.stream != nil && s.openStreams >= cfg.MaxStreams:
 		return violation("it has more streams open than it was allowed")
-	case c.stream == nil && (len(s.calls)-s.openStreams >= cfg.MaxCalls || s.cost > 0 && s.cost+c.cost > cfg.MaxBytesInFlight):
-		return violation("it has more calls or bytes in flight than it was allowed")
+	case c.stream == nil && len(s.calls)-s.openStreams >= cfg.MaxCalls:
+		return violation("it has more calls in flight than it was allowed")
 	case s.draining:
 		c.refusal = errDraining
 	case c.refusal == nil && !s.arrivals.take(c.cost):
@@ -230,11 +221,11 @@ func (s *serverSession) open(c *serverCall) error {
 	}
 	if c.refusal != nil { // it keeps its slot until it is answered, and nothing else
 		c.header, c.body, c.metadata = nil, nil, nil
+	} else if flags&flagDeferred != 0 {
+		c.remote = s.newRemoteBody(c.id, c.size, flags)
 	}
 	s.calls[c.id] = c
-	if c.stream == nil {
-		s.cost += c.cost
-	} else {
+	if c.stream != nil {
 		s.openStreams++
 		s.addStream(c.stream)
 	}
@@ -256,9 +247,7 @@ func (s *serverSession) awaitReplyTurn() {
 // release ends a call's slot. The caller holds mu.
 func (s *serverSession) release(c *serverCall) {
 	delete(s.calls, c.id)
-	if c.stream == nil {
-		s.cost -= c.cost
-	} else {
+	if c.stream != nil {
 		s.openStreams--
 		delete(s.streams, c.id)
 	}
@@ -281,8 +270,8 @@ func (s *serverSession) endArrived(f frame) {
 	if f.flags&flagExpired == 0 || c.deadline.IsZero() {
 		c.cancel()
 	}
-	if c.pulled != nil {
-		close(c.pulled)
+	if c.onEnd != nil {
+		c.onEnd()
 		s.release(c)
 	}
 }
@@ -323,7 +312,9 @@ func (s *serverSession) cancelCalls() {
 	go func() {
 		<-s.closed
 		s.running.Wait()
-		s.arrivals.loan.end()
+		s.mu.Lock()
+		s.arrivals.give(s.arrivals.held)
+		s.mu.Unlock()
 		s.server.forget(s)
 		close(s.finished)
 	}()

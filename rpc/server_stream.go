@@ -58,9 +58,9 @@ func (c *serverCall) finishStream(err error, flags frameFlags) {
 		c.reply(flags, &m, false)
 		return
 	}
-	s.awaitReplyTurn()
-	s.replyTurn.Unlock()
-	if c.deferReply(&m) {
-		c.awaitEnd()
+	taken, onEnd := context.WithCancel(s.life)
+	defer onEnd()
+	if c.deferReply(flags, &m, onEnd) {
+		<-taken.Done()
 	}
 }

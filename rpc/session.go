@@ -7,7 +7,6 @@ import (
 	"io"
 	"log"
 	"log/slog"
-	"math"
 	"net"
 	"runtime"
 	"runtime/debug"
@@ -21,6 +20,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // tickPeriod is how soon a connection that nobody reads is noticed, on either end.
@@ -36,18 +36,21 @@ type session struct {
 	progress atomic.Uint64
 	// lastMessage numbers the deferred messages of streams.
 	lastMessage atomic.Uint64
-	out         writer
+	// delivered is the size of the largest plain body that has arrived.
+	delivered atomic.Int64
+	out       writer
 
 	conn   net.Conn
 	stream *stream.Conn // nil unless conn is a *conn.Conn
+	// direct is nil unless a body can move between conn and the program's memory, which takes
+	// reads and writes that can be interrupted.
+	direct vector.Conn
 	// hot reports whether input has lately arrived within a spin. It is nil if stream is.
 	hot   func() bool
 	cfg   *Config
 	stats *counters
-	// trust bounds the memory that is set aside for bodies on the peer's word; see body.go.
-	trust *budget
-	// plainPulls counts the plain bodies that are arriving now.
-	plainPulls atomic.Int32
+	// share is nil at a client.
+	share *share
 
 	// The goroutine with the reader role owns these. lastStream saves looking it up again, and
 	// woke says that a goroutine has been made runnable since the last read.
@@ -61,47 +64,48 @@ type session struct {
 	// reads says that bodies may go by READ, while the connection has a path for that.
 	reads bool
 
-	// bulkTurn is a lock that is held to queue one chunk, so that streamed bodies interleave.
-	bulkTurn chan struct{}
+	// bulkTurn is a lock that is held to send one frame, so that streamed bodies interleave.
+	// exposing has a token for each exposure.
+	bulkTurn, exposing chan struct{}
 	// tick runs on clock. Whoever sets the side's watching starts it.
 	tick  coarse.Timer
 	clock *coarse.Clock
-	// failed is closed when err is set, and closed when conn has been.
-	failed, closed chan struct{}
-	onFail         func()
+	// life ends, and with it failed, when err is set. closed is closed when conn has been.
+	life    context.Context
+	endLife context.CancelFunc
+	failed  <-chan struct{}
+	closed  chan struct{}
+	onFail  func()
 
 	// mu guards the fields below, and those of the client's or server's side.
-	mu        sync.Mutex
-	err       *Error
-	lastTag   uint64
-	sources   map[uint64]*source
-	pulls     map[uint64]*pull
-	streams   map[uint64]*Stream
-	exposures map[uint64]*exposure
-	// offered also counts the exposures that are being revoked, and exposed those that are
-	// being made too. freed, if not nil, is closed when exposed next falls.
-	offered, exposed int
-	freed            chan struct{}
+	mu      sync.Mutex
+	err     *Error
+	lastTag uint64
+	sources map[uint64]*source
+	pulls   map[uint64]*pull
+	streams map[uint64]*Stream
+	leases  map[uint64]*lease
 }
 
 func (s *session) init(c net.Conn, cfg *Config, stats *counters, clock *coarse.Clock, onFail func()) {
 	s.conn, s.cfg, s.stats, s.clock, s.onFail = c, cfg, stats, clock, onFail
-	s.trust = newBudget("the connection's limit on bodies that have not begun to arrive", math.MaxInt, firstTrust, 2*cfg.StallTimeout, s.plainProgress)
 	if own, ok := c.(*conn.Conn); ok {
 		s.stream = stream.Of(own)
-	}
-	if s.stream != nil {
-		s.hot = s.stream.Polling
+		s.direct, s.hot = s.stream, s.stream.Polling
+	} else {
+		s.direct = vector.Of(c)
 	}
 	s.in.maxPayload = messageHeadSize + cfg.MaxHeaderSize + chunkSize
 	s.out.s, s.out.drainFunc = s, s.out.drain
-	s.bulkTurn, s.failed, s.closed = make(chan struct{}, 1), make(chan struct{}), make(chan struct{})
-	s.sources, s.pulls, s.exposures = map[uint64]*source{}, map[uint64]*pull{}, map[uint64]*exposure{}
+	s.life, s.endLife = context.WithCancel(context.Background())
+	s.failed, s.closed = s.life.Done(), make(chan struct{})
+	s.bulkTurn, s.exposing = make(chan struct{}, 1), make(chan struct{}, maxExposures)
+	s.sources, s.pulls, s.leases = map[uint64]*source{}, map[uint64]*pull{}, map[uint64]*lease{}
 }
 
 // offer returns this end's preface, and why it cannot use READ if it cannot.
 func (s *session) offer() (p preface, readOff string) {
-	p = preface{maxHeader: s.cfg.MaxHeaderSize, maxBody: s.cfg.MaxBodySize}
+	p = preface{maxHeader: s.cfg.MaxHeaderSize, maxBody: s.cfg.MaxBodySize, readThreshold: max(0, s.cfg.ReadThreshold)}
 	readOff = s.whyNoRead()
 	s.reads = readOff == ""
 	if s.reads {
@@ -197,7 +201,7 @@ func (s *session) agree(own preface, readOff string) {
 
 // boundHandshake fails the session unless the watch is stopped in time.
 func (s *session) boundHandshake() *stallWatch {
-	return watchStall(s.cfg.StallTimeout, noProgress, func() {
+	return watchStall(s.cfg.StallTimeout, noProgress, nil, func() {
 		s.abort(fmt.Errorf("%w (it did not answer within %v)", errForeign, s.cfg.StallTimeout))
 	})
 }
@@ -209,6 +213,8 @@ func (s *session) handleTransfer(f frame) error {
 		return s.pullArrived(f)
 	case kindData:
 		return s.dataArrived(f)
+	case kindBytes:
+		return s.bytesArrived(f)
 	case kindExpose:
 		return s.offerArrived(f)
 	case kindRelease:
@@ -235,53 +241,43 @@ func (s *session) addStream(st *Stream) {
 	s.streams[st.id] = st
 }
 
-// sendMessage sends a call or a reply. With hold, it only queues it.
-func (s *session) sendMessage(kind frameKind, flags frameFlags, id uint64, m *message, hold bool) {
-	head := m.head()
-	if hold {
-		s.out.add(kind, flags, id, head[:], m.name, m.metadata, m.header, m.inline)
-	} else {
-		s.out.send(kind, flags, id, head[:], m.name, m.metadata, m.header, m.inline)
+// sendMessage sends a call, a reply or a stream's message, with its body unless that is deferred.
+// With hold, it only queues it. It fails with the memory, and then sends nothing.
+func (s *session) sendMessage(kind frameKind, flags frameFlags, id uint64, m *message, body [][]byte, hold bool) error {
+	if flags&flagDeferred != 0 || m.size == 0 {
+		return s.out.sendMessage(kind, flags, id, m, nil, hold)
 	}
-}
-
-// An inlineBody owns the scratch buffers that an encoded body may lie in. They are
-// recycled once the writer has copied the message.
-type inlineBody struct{ joined, packed *scratch }
-
-func (b inlineBody) recycle() {
-	recycle(b.joined)
-	recycle(b.packed)
-}
-
-// attach puts body into m if it is small, and otherwise marks it as deferred.
-func (s *session) attach(m *message, body segments) (flags frameFlags, held inlineBody) {
-	m.size = body.size()
-	if m.size > chunkSize {
-		return flagDeferred, held
-	}
-	m.inline, held.joined = body.joined()
 	if s.codec.isIdentity() {
 		s.stats.sentByStream.Add(uint64(m.size))
-		return 0, held
+		return s.out.sendMessage(kind, flags, id, m, body, hold)
 	}
-	var c chunk
-	c, held.packed = s.codec.encode(m.inline)
-	m.sum, m.inline = c.sum, c.bytes
+	buf := newScratch()
+	defer buf.recycle()
+	c, err := s.codec.encode(buf, body)
+	if err != nil {
+		return err
+	}
+	m.sum = c.sum
 	s.countSent(c)
-	return c.flags(), held
+	return s.out.sendMessage(kind, flags|c.flags(), id, m, [][]byte{c.bytes}, hold)
 }
 
-// copyInline returns the body that came within m, in a new slice. The other results are those of decode.
-func (s *session) copyInline(m *message, flags frameFlags) (body []byte, intact bool, err error) {
+// sendStatus sends a message that has none of the program's memory.
+func (s *session) sendStatus(kind frameKind, flags frameFlags, id uint64, m message) {
+	_ = s.out.sendMessage(kind, flags, id, &m, nil, false)
+}
+
+// copyInline returns the body that came within m, in a new slice. The other results are those of decodeInto.
+func (s *session) copyInline(m *message, flags frameFlags) (body []byte, failure *Error, err error) {
 	s.stats.receivedByStream.Add(uint64(m.size))
-	body = make([]byte, m.size)
-	if s.codec.isIdentity() && flags&flagCompressed == 0 && len(m.inline) == len(body) {
-		copy(body, m.inline)
-		return body, true, nil
+	if inline := m.inline; !s.codec.checksum && flags&flagCompressed == 0 && int64(len(inline)) == m.size {
+		body = make([]byte, len(inline))
+		copy(body, inline) // which the compiler joins with make, so that nothing is zeroed first
+		return body, nil, nil
 	}
-	intact, err = s.codec.decode(body, m.chunk(flags))
-	return body, intact, err
+	body = make([]byte, m.size)
+	failure, err = s.codec.decodeInto([][]byte{body}, m.chunk(flags))
+	return body, failure, err
 }
 
 func (s *session) countSent(c chunk) {
@@ -327,23 +323,18 @@ func (s *session) fail(cause error) {
 		return
 	}
 	s.err = unavailable(cause)
-	close(s.failed)
-	exposures, streams := s.exposures, s.streams
-	s.exposures, s.streams = nil, nil
+	s.endLife()
+	streams := s.streams
+	s.streams = nil
 	s.mu.Unlock()
 
 	for _, st := range streams {
 		st.lose(s.err)
 	}
-	s.trust.close(s.err)
 	s.onFail()
 	go func() {
 		defer close(s.closed)
 		defer s.logEnd(cause)
-		for _, e := range exposures {
-			_ = e.grant.Seize(cause) // end meets a failure again
-			e.end()
-		}
 		_ = s.conn.Close()
 	}()
 }

@@ -1,75 +1,90 @@
 package rpc
 
 import (
-	"slices"
-	"sync"
+	"context"
 
-	"go.uber.org/atomic"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
-// A source is a deferred body, which the peer pulls in pieces.
+// A source is a large body at its sender. The goroutine that owns the memory answers the peer's
+// pulls itself, so nothing else in the process ever touches that.
 type source struct {
-	body segments
+	s    *session
+	id   uint64
+	body [][]byte
 	size int64
-	// inPlace says that the owner waits for the peer, so that body itself can be
-	// exposed. Otherwise a copy is.
+	// inPlace says that body itself may be exposed to a READ. Otherwise a copy is.
 	inPlace bool
-	pulls   atomic.Int32
-	// exposures counts what the peer has not released.
-	exposures sync.WaitGroup
-	closing   chan struct{}
+	// owner ends when the owner can wait no longer, and ctx also when the peer needs no more.
+	owner, ctx context.Context
+	stop       context.CancelFunc
+	// asked has the newest pull, which replaces any other.
+	asked chan pullRequest
 
-	// mu is held to use body, which is never for longer than a copy takes, and
-	// guards closed.
-	mu     sync.RWMutex
-	closed bool
+	// These are the owner's. exposures counts those whose end it has not yet taken from revoked.
+	exposures int
+	revoked   chan struct{}
+	faulted   bool
 }
 
-func (s *session) openSource(id uint64, body segments, inPlace bool) *source {
-	src := &source{body: slices.Clone(body), size: body.size(), inPlace: inPlace, closing: make(chan struct{})}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.sources[id] = src
+func (s *session) newSource(owner context.Context, body [][]byte, inPlace bool) *source {
+	src := &source{s: s, body: body, size: vector.Size(body), inPlace: inPlace, owner: owner, asked: make(chan pullRequest, 1)}
+	src.ctx, src.stop = context.WithCancel(owner)
 	return src
 }
 
-// closeSource returns when neither this process, its device nor the peer touches
-// the body. It also waits for the copies to be revoked, unless cancel is closed.
-func (s *session) closeSource(id uint64, src *source, cancel <-chan struct{}) {
-	s.mu.Lock()
-	delete(s.sources, id)
-	s.mu.Unlock()
-	src.mu.Lock()
-	src.closed = true
-	src.mu.Unlock()
-	close(src.closing)
-	if src.inPlace || cancel == nil {
-		src.exposures.Wait()
-		return
+// open lets the peer pull the body by id, and returns the flags that announce it. With mayPush it
+// follows its announcement unasked, unless it would go by READ.
+func (src *source) open(id uint64, mayPush bool) (flags frameFlags) {
+	s := src.s
+	src.id, flags = id, flagDeferred
+	if mayPush && (src.size <= s.peer.readThreshold || s.readPath() == nil) {
+		src.asked <- pullRequest{tag: id | pushTag, size: src.size}
+		flags |= flagPushed
 	}
-	revoked := make(chan struct{})
-	go func() {
-		src.exposures.Wait()
-		close(revoked)
-	}()
-	select {
-	case <-revoked:
-	case <-cancel:
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sources[id] = src
+	return flags
+}
+
+// serve answers pulls until the source is stopped, or its owner or the session ends.
+func (src *source) serve() {
+	for {
+		if len(src.asked) == 0 || src.ctx.Err() != nil {
+			src.s.out.flush() // a pushed body takes its announcement along
+		}
+		select {
+		case req := <-src.asked:
+			src.answer(req)
+		case <-src.ctx.Done():
+			src.s.out.flush()
+			return
+		case <-src.s.failed:
+			return
+		}
 	}
 }
 
-// use runs f unless the source has been closed.
-func (src *source) use(f func()) bool {
-	src.mu.RLock()
-	defer src.mu.RUnlock()
-	if !src.closed {
-		f()
+// close returns when neither the device nor the peer touches the body. It also waits for copies
+// to be revoked, unless the owner cannot.
+func (src *source) close() {
+	src.stop()
+	src.s.mu.Lock()
+	if src.s.sources[src.id] == src {
+		delete(src.s.sources, src.id)
 	}
-	return !src.closed
+	src.s.mu.Unlock()
+	cancel := src.owner.Done()
+	if src.inPlace {
+		cancel = nil
+	}
+	for src.awaitRevoked(cancel) {
+	}
 }
 
 func (s *session) pullArrived(f frame) error {
-	req, err := parsePull(f.payload)
+	req, err := parsePull(f)
 	if err != nil {
 		return err
 	}
@@ -79,78 +94,90 @@ func (s *session) pullArrived(f frame) error {
 	switch {
 	case src == nil: // the call was cancelled, which the peer is about to learn
 		return nil
-	case req.offset > src.size-int64(req.size):
+	case req.offset > src.size-req.size:
 		return violation("it pulled beyond the end of a body")
 	}
-	open := src.pulls.Inc()
-	if open > maxPulls {
-		return violation("it has more than %d pulls open for one body", maxPulls)
+	select {
+	case <-src.asked:
+	default:
 	}
-	go s.servePull(src, req, f.flags&flagMayRead != 0 && s.reads)
+	src.asked <- req
+	s.woke = true
 	return nil
 }
 
-func (s *session) servePull(src *source, req pullRequest, mayRead bool) {
-	parts := src.body.slice(req.offset, int64(req.size))
-	mayRead = mayRead && (src.inPlace || !s.compresses(src, parts[0]))
-	for first := true; len(parts) > 0; first = false {
-		// The peer may open another pull as soon as it has the last part.
-		done := func(n int) {
-			parts.skip(n)
-			if len(parts) == 0 {
-				src.pulls.Add(-1)
-			}
-		}
-		// A part at either end may be small only because the pull cut it.
-		cut := src.inPlace && (first || len(parts) == 1)
-		if b := parts[0]; mayRead && (len(b) >= minExposure || cut) {
-			e := s.expose(src, b)
-			if e != nil {
-				done(len(b))
-				s.out.send(kindExpose, 0, req.tag, e.offer.encode())
-				continue
-			}
-			mayRead = false
-			src.use(func() { s.stats.fallbacks.Add(1) })
-		}
-		n := chunkSize
+// answer sends a range in order: first what can be offered for a READ, and the rest in the stream.
+func (src *source) answer(req pullRequest) {
+	rest := vector.Range(src.body, req.offset, req.size)
+	mayRead := req.mayRead && src.s.reads && (src.inPlace || !src.compresses(rest))
+	for len(rest) > 0 && len(src.asked) == 0 && src.ctx.Err() == nil {
+		var n int
 		if mayRead {
-			n = len(parts[0])
+			n = src.offer(req.tag, rest)
+			mayRead = n > 0
+		} else {
+			n = src.stream(req.tag, rest)
+			if n == 0 {
+				return
+			}
 		}
-		queued := s.streamChunk(src, req.tag, parts.slice(0, int64(n)), done)
-		if !queued {
-			return
-		}
+		rest = vector.Skip(rest, n)
 	}
 }
 
-// compresses reports whether a piece that starts with b is better compressed than READ.
-func (s *session) compresses(src *source, b []byte) (shrinks bool) {
-	if s.codec.compression != NoCompression {
-		src.use(func() {
-			c, buf := s.codec.encode(b[:min(len(b), minExposure)])
-			recycle(buf)
-			shrinks = c.compressed
-		})
+// compresses reports whether a range is better compressed than READ, to judge by its start.
+func (src *source) compresses(rest [][]byte) bool {
+	if src.s.codec.compression == NoCompression {
+		return false
 	}
-	return shrinks
+	buf := newScratch()
+	defer buf.recycle()
+	c, _ := src.s.codec.encode(buf, vector.Range(rest, 0, minRead)) // the transfer meets a fault again
+	return c.compressed
 }
 
-func (s *session) streamChunk(src *source, tag uint64, parts segments, done func(int)) bool {
+// stream sends the start of rest in one frame, and returns how much. After zero it cannot go on.
+func (src *source) stream(tag uint64, rest [][]byte) (n int) {
+	s := src.s
 	select {
 	case s.bulkTurn <- struct{}{}:
 		defer func() { <-s.bulkTurn }()
-	case <-src.closing:
-		return false
+	case <-src.ctx.Done():
+		return 0
 	}
-	return s.out.awaitRoom(bulkQueueLimit, src.closing) && src.use(func() {
-		b, joined := parts.joined()
-		c, packed := s.codec.encode(b)
-		head := c.head()
-		done(c.size)
-		s.countSent(c)
-		s.out.send(kindData, c.flags(), tag, head[:], c.bytes)
-		s.progress.Add(1)
-		inlineBody{joined, packed}.recycle()
-	})
+	var err error
+	if s.direct != nil && s.codec.isIdentity() {
+		n, err = s.out.sendBytes(src.ctx, tag, rest)
+	} else if s.out.awaitRoom(bulkQueueLimit, src.ctx.Done()) {
+		n, err = src.sendChunk(tag, rest)
+	}
+	if err != nil {
+		src.faulted = true
+		return 0
+	}
+	s.progress.Inc()
+	return n
+}
+
+// sendChunk is for a codec, or a connection that cannot be interrupted. It fails only with the memory.
+func (src *source) sendChunk(tag uint64, rest [][]byte) (int, error) {
+	s, buf := src.s, newScratch()
+	defer buf.recycle()
+	c, err := s.codec.encode(buf, vector.Range(rest, 0, chunkSize))
+	if err != nil {
+		s.out.send(kindData, flagFault, tag)
+		return 0, err
+	}
+	head := c.head()
+	s.countSent(c)
+	s.out.send(kindData, c.flags(), tag, head[:], c.bytes)
+	return c.size, nil
+}
+
+// sendProgress changes while bodies move, even if the peer takes long over one frame.
+func (s *session) sendProgress() uint64 {
+	if len(s.bulkTurn) == 0 {
+		return s.progress.Load()
+	}
+	return s.progress.Load() + s.out.progress()
 }

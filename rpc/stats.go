@@ -16,12 +16,12 @@ type Stats struct {
 	// ReadOff says why the latest connection cannot use RDMA READ, and what would
 	// change that. It is empty if it can.
 	ReadOff string
-	// ReadFallbacks counts the pieces of bodies that were streamed although READ
-	// is on, because their memory could not be registered at that moment.
+	// ReadFallbacks counts the ranges of bodies that were streamed although READ is on,
+	// because their memory could not be registered at that moment, or the path ended.
 	ReadFallbacks uint64
 
 	// Connections is the number that are open now, and Memory the bytes that a server counts
-	// for MaxMemory, with those that have gone beyond it.
+	// for MaxMemory.
 	Connections int
 	Memory      int64
 }

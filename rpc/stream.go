@@ -42,7 +42,8 @@ type Stream struct {
 	verdict func() error
 
 	// pulls ends when the peer's deferred messages can no longer be had, and loans when the
-	// peer will take no more of this end's. Each cause is an *Error, or io.EOF.
+	// peer will take no more of this end's. Each cause is an *Error, or for loans io.EOF. That
+	// of pulls is never the handler's, which would hide that messages are lost.
 	pulls, loans       context.Context
 	endPulls, endLoans context.CancelCauseFunc
 
@@ -64,9 +65,10 @@ type Stream struct {
 
 	// inFlight is the cost of the messages sent that have had no credit.
 	inFlight int
-	// lent holds a channel for each deferred message, which is closed when the peer has taken it.
+	// lent holds the deferred messages that the peer has not taken, and taken counts the others.
 	// copied is what those that are copies count against maxCopied.
-	lent   fifo.Queue[chan struct{}]
+	lent   fifo.Queue[*source]
+	taken  int
 	copied int64
 	outEnd error
 
@@ -90,7 +92,7 @@ func (st *Stream) abort(err *Error) {
 	st.endOutput(err)
 	// The reply may be a long way off, and a pull that gets no answer costs the connection.
 	if st.server != nil && st.lent.Len() > 0 && st.loans.Err() == nil && err != errHandlerReturned {
-		st.s.out.send(kindCloseSend, 0, st.id)
+		st.s.sendStatus(kindCloseSend, 0, st.id, statusMessage(err, st.s.peer.maxHeader))
 	}
 	st.endLoans(err)
 	st.unlock()
@@ -176,7 +178,11 @@ func (s *session) streamFrameArrived(f frame) error {
 	case f.kind == kindTaken:
 		return st.takenArrived()
 	case st.server == nil:
-		st.endPulls(errWithdrawn)
+		var m message
+		if err := m.parse(f, s.cfg.MaxHeaderSize); err != nil {
+			return err
+		}
+		st.endPulls(cmp.Or(statusOf(&m, 0), errWithdrawn))
 	default:
 		st.mu.Lock()
 		st.endInput(io.EOF)

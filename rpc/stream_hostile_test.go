@@ -21,8 +21,8 @@ var streamLies = []misdeed{
 	}, "window"},
 	{"defers a small message", 0, func(p *rawPeer) { p.write(rawMessage(kindMessage, flagDeferred, 1, message{})) }, "deferred a message"},
 	{"message shorter than stated", 0, func(p *rawPeer) { p.write(rawMessage(kindMessage, 0, 1, message{size: 1})) }, "stated size"},
-	{"credit for nothing", 0, func(p *rawPeer) { p.send(kindCredit, 0, 1, encodeCredit(1)) }, "not sent"},
-	{"short credit", 0, func(p *rawPeer) { p.send(kindCredit, 0, 1) }, "invalid credit"},
+	{"credit for nothing", 0, func(p *rawPeer) { p.send(kindCredit, 0, 1, encodeCount(1)) }, "not sent"},
+	{"short credit", 0, func(p *rawPeer) { p.send(kindCredit, 0, 1) }, "invalid count"},
 	{"takes nothing", 0, func(p *rawPeer) { p.send(kindTaken, 0, 1) }, "not sent"},
 }
 
@@ -75,7 +75,7 @@ func TestStreamClientThatAcknowledgesBlindly(t *testing.T) {
 	_, err := c.Write(rawMessage(kindCall, flagStream, 1, message{name: []byte("flood")}))
 	must(t, err)
 	st := await(t, streams)
-	ack := appendFrame(appendFrame(nil, kindTaken, 0, 1), kindCredit, 0, 1, encodeCredit(messageCost+kib))
+	ack := appendFrame(appendFrame(nil, kindTaken, 0, 1), kindCredit, 0, 1, encodeCount(messageCost+kib))
 	go func() {
 		for n := int64(0); st.loans.Err() == nil && n < 1000; {
 			if st.sent.Load() > n*(chunkSize+1) {

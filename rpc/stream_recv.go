@@ -4,8 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"math"
+
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // chargeStep is the unit in which a stream's unread messages count against the server's memory.
@@ -18,20 +21,20 @@ func (st *Stream) messageArrived(f frame) error {
 	if err != nil {
 		return err
 	}
-	in, intact := incoming{size: m.size}, true
+	in := incoming{size: m.size}
+	var refusal *Error
 	if len(m.header) > 0 {
 		in.header = bytes.Clone(m.header)
 	}
 	if f.flags&flagDeferred != 0 {
 		in.source = m.word | messageSource
 	} else {
-		in.body, intact, err = s.copyInline(&m, f.flags)
+		in.body, refusal, err = s.copyInline(&m, f.flags)
 	}
 	if err != nil {
 		return err
 	}
-	refusal := errChecksum
-	if intact {
+	if refusal == nil {
 		refusal, err = st.enqueue(in)
 	}
 	if refusal != nil {
@@ -106,7 +109,7 @@ func (st *Stream) Recv() ([]byte, error) {
 		return in.body, nil
 	}
 	st.mu.Unlock()
-	body, err := detach(st.pulls, func() ([]byte, *Error) { return st.pullPlain(in) })
+	body, err := st.pullPlain(in)
 	if err := st.pulled(err); err != nil {
 		return nil, err
 	}
@@ -115,16 +118,18 @@ func (st *Stream) Recv() ([]byte, error) {
 
 // pullPlain counts the message at a server until it is the handler's.
 func (st *Stream) pullPlain(in incoming) ([]byte, *Error) {
-	var l loan
-	if server := st.server; server != nil {
-		if err := server.requests.take(st.pulls, in.size); err != nil {
+	if st.server != nil {
+		l := &loan{share: st.s.share}
+		defer l.end()
+		if err := l.await(st.pulls, in.size); err != nil {
 			return nil, err
 		}
-		defer server.requests.give(in.size)
-		l.tenant = server.bodies
-		defer l.end()
 	}
-	return st.s.pullPlain(st.pulls, in.source, in.size, &l)
+	return st.remote(in).fetchAll(st.pulls)
+}
+
+func (st *Stream) remote(in incoming) *remoteBody {
+	return &remoteBody{s: st.s, id: in.source, size: in.size}
 }
 
 // RecvBuffers is like [Stream.Recv], but the message's body lands in the buffers of into, as in
@@ -138,18 +143,21 @@ func (st *Stream) RecvBuffers(into [][]byte) (Reply, error) {
 	if !ok {
 		return Reply{}, st.ending()
 	}
-	got, dst := Reply{in.header, in.size}, segments(into)
+	got, room := Reply{in.header, in.size}, vector.Size(into)
 	switch {
-	case in.size > dst.size():
+	case in.size > room:
 		st.mu.Unlock()
-		return got, errorf(ResourceExhausted, "the message is %d bytes, and the buffers for it hold %d", in.size, dst.size())
+		return got, errorf(ResourceExhausted, "the message is %d bytes, and the buffers for it hold %d", in.size, room)
 	case in.source == 0:
+		if err := vector.Scatter(into, in.body); err != nil {
+			st.mu.Unlock()
+			return Reply{}, st.failed(errFault)
+		}
 		st.pop()
-		dst.fill(in.body)
 		return got, nil
 	}
 	st.mu.Unlock()
-	if err := st.pulled(st.s.pullRange(st.pulls, in.source, in.size, 0, dst.slice(0, in.size))); err != nil {
+	if err := st.pulled(st.remote(in).fetch(st.pulls, 0, into, in.size)); err != nil {
 		return Reply{}, err
 	}
 	return got, nil
@@ -184,7 +192,7 @@ func (st *Stream) pop() {
 	st.received.Add(in.size)
 	st.unlock()
 	if credit > 0 {
-		st.s.out.send(kindCredit, 0, st.id, encodeCredit(credit))
+		st.s.out.send(kindCredit, 0, st.id, encodeCount(credit))
 	}
 	// A peer that sends and never reads would grow the queue of answers without bound.
 	if (credit > 0 || in.source != 0) && !st.s.out.hasRoom(answerQueueLimit) {
@@ -204,24 +212,9 @@ func (st *Stream) pulled(err *Error) error {
 		st.pop()
 		return nil
 	}
-	if st.pulls.Err() != nil {
-		err = st.whyWithdrawn()
-	}
 	st.mu.Unlock()
-	return st.failed(err)
-}
-
-// whyWithdrawn waits for the stream's end, which follows that of its pulls. It needs mu.
-func (st *Stream) whyWithdrawn() *Error {
-	for st.inEnd == nil {
-		st.readable.Wait()
-	}
-	for _, end := range []error{st.inEnd, context.Cause(st.pulls)} {
-		if why, failed := end.(*Error); failed { //nolint:errorlint // it is that, or io.EOF
-			return why
-		}
-	}
-	return errWithdrawn
+	withdrawn, _ := errors.AsType[*Error](context.Cause(st.pulls))
+	return st.failed(cmp.Or(withdrawn, err))
 }
 
 // failed ends the stream because a message cannot be had.

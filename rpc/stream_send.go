@@ -3,6 +3,9 @@ package rpc
 import (
 	"context"
 	"sync"
+
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // maxCopied is how many bytes of large messages Send copies, so as to return before the peer has
@@ -28,17 +31,17 @@ func (st *Stream) Send(msg []byte) error {
 		return st.tooLarge(size)
 	}
 	if len(msg) <= chunkSize {
-		return st.sendInline(nil, segments{msg})
+		return st.sendInline(nil, [][]byte{msg})
 	}
-	return st.sendDeferred(nil, segments{msg}, false)
+	return st.sendDeferred(nil, [][]byte{msg}, false)
 }
 
 // SendBuffers is like [Stream.Send] for a message with a header, of at most 64 KiB. The peer reads
 // a body over 64 KiB in place, as in [Client.CallBuffers], so SendBuffers then waits until the
 // peer has received it.
 func (st *Stream) SendBuffers(msg Message) error {
-	body, maxHeader := segments(msg.Body), min(st.s.peer.maxHeader, maxMessageHeader)
-	switch size := body.size(); {
+	body, maxHeader := msg.Body, min(st.s.peer.maxHeader, maxMessageHeader)
+	switch size := vector.Size(body); {
 	case len(msg.Header) > maxHeader:
 		return errorf(ResourceExhausted, "the message's header is %d bytes, and the peer takes %d", len(msg.Header), maxHeader).unsent()
 	case size > st.s.peer.maxBody && st.server == nil: // a client's limit is not for its own buffers
@@ -53,11 +56,11 @@ func (st *Stream) tooLarge(size int64) error {
 	return errorf(ResourceExhausted, "the message is %d bytes, and the peer's MaxBodySize is %d", size, st.s.peer.maxBody).unsent()
 }
 
-func (st *Stream) sendInline(header []byte, body segments) error {
+func (st *Stream) sendInline(header []byte, body [][]byte) error {
 	s := st.s
 	st.sending.Lock()
 	defer st.sending.Unlock()
-	if err := st.admit(costOfMessage(len(header), body.size()), 0); err != nil {
+	if err := st.admit(costOfMessage(len(header), vector.Size(body)), 0); err != nil {
 		return err
 	}
 	if !s.out.hasRoom(bulkQueueLimit) {
@@ -66,12 +69,18 @@ func (st *Stream) sendInline(header []byte, body segments) error {
 		}
 		defer func() { <-s.bulkTurn }()
 	}
-	m := message{header: header}
-	flags, held := s.attach(&m, body)
-	s.sendMessage(kindMessage, flags, st.id, &m, false)
-	held.recycle()
+	m := message{header: header, size: vector.Size(body)}
+	if err := s.sendMessage(kindMessage, 0, st.id, &m, body, false); err != nil {
+		return st.faulted()
+	}
 	st.sent.Add(m.size)
 	return nil
+}
+
+// faulted ends the stream, since the peer must not take a later message for the next.
+func (st *Stream) faulted() error {
+	st.abort(errFault)
+	return errFault.public()
 }
 
 // admit waits until the window has room for cost, and the copies for copied bytes more.
@@ -118,7 +127,7 @@ func (st *Stream) outputEnd() error {
 	return forCaller(context.Cause(st.loans))
 }
 
-func (st *Stream) sendDeferred(header []byte, body segments, inPlace bool) error {
+func (st *Stream) sendDeferred(header []byte, body [][]byte, inPlace bool) error {
 	await, err := st.offer(header, body, inPlace)
 	if await != nil {
 		return await()
@@ -128,8 +137,8 @@ func (st *Stream) sendDeferred(header []byte, body segments, inPlace bool) error
 
 // offer announces a deferred message. If that is body itself and no copy, the result waits until
 // nothing touches it any more.
-func (st *Stream) offer(header []byte, body segments, inPlace bool) (await func() error, err error) {
-	size, copied := body.size(), int64(0)
+func (st *Stream) offer(header []byte, body [][]byte, inPlace bool) (await func() error, err error) {
+	size, copied := vector.Size(body), int64(0)
 	if !inPlace && size <= maxCopied {
 		copied = max(size, maxCopied/maxCopies)
 	}
@@ -144,22 +153,24 @@ func (st *Stream) offer(header []byte, body segments, inPlace bool) (await func(
 		}
 		defer func() { <-st.s.bulkTurn }()
 	}
-	l := new(loan)
-	if st.server != nil {
-		l.tenant = st.server.bodies
-	}
-	mayCopy := copied > 0 && (st.server == nil || l.tryGrow(size))
-	if !mayCopy {
+	server := st.server
+	if copied == 0 || server != nil && !server.share.memory.take(&server.copies, size) {
 		st.uncopy(copied)
 		return st.lend(header, body, inPlace)
 	}
-	buf := copyOfMessage(body[0])
+	buf, err := copyOfMessage(body[0])
 	free := func() {
 		messageCopies.Put(buf)
-		l.end()
+		if server != nil {
+			server.share.memory.give(&server.copies, size)
+		}
 		st.uncopy(copied)
 	}
-	awaitCopy, err := st.lend(header, segments{*buf}, false)
+	if err != nil {
+		free()
+		return nil, st.faulted()
+	}
+	awaitCopy, err := st.lend(header, [][]byte{*buf}, false)
 	if err != nil {
 		free()
 		return nil, err
@@ -175,13 +186,14 @@ func (st *Stream) offer(header []byte, body segments, inPlace bool) (await func(
 // registered memory is scarce.
 var messageCopies = sync.Pool{New: func() any { return new([]byte) }}
 
-func copyOfMessage(b []byte) *[]byte {
-	buf := messageCopies.Get().(*[]byte)
+func copyOfMessage(b []byte) (buf *[]byte, err error) {
+	defer fault.Catch(&err, fault.Arm())
+	buf = messageCopies.Get().(*[]byte)
 	if cap(*buf) < len(b) || cap(*buf) > len(b)+len(b)/4 {
 		*buf = nil
 	}
 	*buf = append((*buf)[:0], b...)
-	return buf
+	return buf, nil
 }
 
 func (st *Stream) uncopy(n int64) {
@@ -192,33 +204,38 @@ func (st *Stream) uncopy(n int64) {
 }
 
 // lend announces a deferred message. The result waits until nothing touches body any more.
-func (st *Stream) lend(header []byte, body segments, inPlace bool) (await func() error, err error) {
-	s, taken := st.s, make(chan struct{})
+func (st *Stream) lend(header []byte, body [][]byte, inPlace bool) (await func() error, err error) {
+	s := st.s
+	src := s.newSource(st.loans, body, inPlace)
 	st.mu.Lock()
-	end := st.outEnd
+	end, number := st.outEnd, st.taken+st.lent.Len()
 	if end == nil {
-		st.lent.Push(taken)
+		st.lent.Push(src)
 	}
 	st.mu.Unlock()
 	if end != nil {
+		src.close()
 		return nil, forCaller(end)
 	}
 	id := s.lastMessage.Inc() | messageSource
-	src := s.openSource(id, body, inPlace)
-	s.sendMessage(kindMessage, flagDeferred, st.id, &message{word: id, size: src.size, header: header}, false)
+	if err := s.sendMessage(kindMessage, src.open(id, false), st.id, &message{word: id, size: src.size, header: header}, nil, false); err != nil {
+		src.close()
+		return nil, st.faulted()
+	}
 	st.sent.Add(src.size)
 	return func() error {
-		defer s.closeSource(id, src, st.loans.Done())
-		select {
-		case <-taken:
-		case <-st.loans.Done():
-		}
-		select {
-		case <-taken:
+		src.serve()
+		src.close()
+		st.mu.Lock()
+		taken := st.taken-number > 0
+		st.mu.Unlock()
+		switch {
+		case taken:
 			return nil
-		default:
-			return st.outputEnd()
+		case src.faulted:
+			return errFault.public()
 		}
+		return st.outputEnd()
 	}, nil
 }
 
@@ -239,7 +256,7 @@ func (st *Stream) CloseSend() error {
 }
 
 func (st *Stream) creditArrived(f frame) error {
-	credit, err := parseCredit(f.payload)
+	credit, err := parseCount(f.payload, streamWindow)
 	if err != nil {
 		return err
 	}
@@ -259,7 +276,8 @@ func (st *Stream) takenArrived() error {
 	if st.lent.Len() == 0 {
 		return violation("it took a message that was not sent")
 	}
-	close(st.lent.Pop())
+	st.taken++
+	st.lent.Pop().stop()
 	st.s.woke = true
 	return nil
 }

@@ -129,13 +129,13 @@ func wantNothingHeld(t *testing.T, s *service, c *Client) {
 	testenv.Eventually(t, func() error {
 		client := c.current.Load()
 		client.mu.Lock()
-		held := int64(len(client.slots) + len(client.streams) + len(client.sources) + len(client.pulls) + client.exposed)
+		held := int64(len(client.slots) + len(client.streams) + len(client.sources) + len(client.pulls) + len(client.exposing))
 		client.mu.Unlock()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for ss := range s.sessions {
 			ss.mu.Lock()
-			held += int64(len(ss.calls)+len(ss.streams)+len(ss.sources)+len(ss.pulls)+ss.exposed+ss.openStreams) + ss.arrivals.held
+			held += int64(len(ss.calls)+len(ss.streams)+len(ss.sources)+len(ss.pulls)+len(ss.exposing)+ss.openStreams) + ss.arrivals.held
 			ss.mu.Unlock()
 		}
 		if memory := s.memory.inUse(); held != 0 || memory != 0 {
@@ -345,16 +345,37 @@ func TestStreamDeadline(t *testing.T) {
 	})
 }
 
-func TestStreamLosesLargeMessagesWithItsConnection(t *testing.T) {
-	s, c := fabric.serveStreams(t, ServerConfig{}, ClientConfig{})
+func TestStreamNeverGivesItsHandlersEndInPlaceOfLostMessages(t *testing.T) {
+	for _, result := range []error{nil, Errorf(OutOfRange, "no more rows")} {
+		onStreamCarriers(t, func(t *testing.T, on carrier) {
+			s, c := on.serveStreams(t, ServerConfig{}, ClientConfig{})
+			p := s.streamPair(patient(t), t, c)
+			must(t, sendPatterns(p.server, 1, 70*kib, 2))
+			p.result <- result
+			await(t, p.client.loans.Done())
+			must(t, s.Close())
+			await(t, c.current.Load().closed)
+			must(t, recvPatterns(p.client, 1))
+			for range 2 {
+				wantError(t, recvError(p.client), Unavailable, sent, "")
+			}
+		})
+	}
+}
+
+func TestStreamSaysWhyTheServerHasWithdrawnAMessage(t *testing.T) {
+	stop, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	limit := func(_ context.Context, _ string, next func(context.Context) error) error { return next(stop) }
+	s, c := fabric.serveStreams(t, ServerConfig{Config: Config{Interceptor: limit}}, ClientConfig{})
 	p := s.streamPair(patient(t), t, c)
 	must(t, sendPatterns(p.server, 1, mib))
-	p.result <- nil
+	cancel()
+	await(t, p.server.loans.Done())
+	p.result <- Errorf(OutOfRange, "no more rows")
 	await(t, p.client.loans.Done())
-	must(t, s.Close())
-	await(t, c.current.Load().closed)
 	must(t, recvPatterns(p.client, 1))
-	wantError(t, recvError(p.client), Unavailable, sent, "")
+	wantError(t, recvError(p.client), Canceled, sent, "")
 }
 
 func TestStreamThatFailsUnderASlowHandlerKeepsTheConnection(t *testing.T) {
@@ -366,10 +387,9 @@ func TestStreamThatFailsUnderASlowHandlerKeepsTheConnection(t *testing.T) {
 	must(t, sendPatterns(p.server, mib))
 	cancel()
 	await(t, p.client.pulls.Done()) // else a pull would wait for StallTimeout, and drop the server
-	receiving := start(func() error { return recvError(p.client) })
+	wantError(t, recvError(p.client), Canceled, sent, "")
 	mustEcho(t, c, 1)
 	p.result <- Errorf(Aborted, "at last")
-	wantError(t, await(t, receiving), Aborted, sent, "at last")
 	wantNothingHeld(t, s, c)
 }
 

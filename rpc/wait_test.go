@@ -16,7 +16,7 @@ func TestNestedWaitsEnd(t *testing.T) {
 	}{
 		"MaxCalls":         {ServerConfig{MaxCalls: 1}, 8},
 		"MaxBytesInFlight": {ServerConfig{MaxBytesInFlight: 150 * kib}, 100 * kib},
-		"MaxMemory":        {ServerConfig{MaxMemory: mib}, 600 * kib},
+		"MaxMemory":        {ServerConfig{MaxMemory: mib, MaxBytesInFlight: 2 * mib}, 600 * kib},
 	} {
 		inBubble(t, tc.cfg, func(t *testing.T, s *service) {
 			c := s.client(t, nil)
@@ -53,7 +53,7 @@ func TestWaitLastsWhileTheBodyAheadMoves(t *testing.T) {
 		inBubble(t, cfg, func(t *testing.T, s *service) {
 			s.HandleFunc("put", func(context.Context, []byte) ([]byte, error) { return nil, nil })
 			c := s.client(t, &ClientConfig{Dial: tapped(s.on, func(b []byte) []byte {
-				<-time.After(time.Duration(len(b)) * 5 * time.Second / chunkSize)
+				<-time.After(time.Duration(len(b)) * 3 * time.Second / chunkSize)
 				return b
 			}, nil)})
 			first, second := startBuffers(t.Context(), c, "put", vast(1)), startBuffers(t.Context(), c, "put", vast(1))
@@ -88,7 +88,7 @@ func TestSometimesSlowHandlerHoldsUpItsConnectionOnce(t *testing.T) {
 func TestPauseIsNotHeldAgainstThePeer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for paused := range stallSteps {
-			w := watchStall(time.Minute, noProgress, nil)
+			w := watchStall(time.Minute, noProgress, nil, nil)
 			for range paused {
 				w.expired(w.due)
 			}
@@ -108,22 +108,19 @@ func TestCancelledWaiterTouchesNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const waiters = 1000
 		m := &memory{limit: mib, patience: time.Minute}
-		b := newBudget("a limit", 1, 1, time.Minute, noProgress)
-		newLoan := func() *loan { return &loan{tenant: &tenant{memory: m, transit: noProgress}} }
-		must(t, newLoan().grow(t.Context(), mib).public())
-		must(t, b.take(t.Context(), 1).public())
+		newLoan := func() *loan { return &loan{share: newShare(m, mib)} }
+		must(t, newLoan().await(t.Context(), mib).public())
 
 		stay, leave := context.WithCancel(t.Context())
 		defer leave()
 		for range 2 {
-			go newLoan().grow(stay, mib) //nolint:errcheck // it is cancelled
-			go b.take(stay, 1)           //nolint:errcheck // it is cancelled
+			go newLoan().await(stay, mib) //nolint:errcheck // it is cancelled
 			synctest.Wait()
 		}
 		// Whoever goes through the queue finds that this claim fits, and grants it.
 		m.mu.Lock()
-		bystander := m.waiting.Back().Value.(*tenant).claims.Front().Value.(*claim)
-		bystander.bytes = 0
+		bystander := m.waiting.Back().Value.(*share).claims.Front().Value.(*claim)
+		bystander.size = 0
 		m.mu.Unlock()
 
 		ctx, cancel := context.WithCancel(t.Context())
@@ -132,12 +129,7 @@ func TestCancelledWaiterTouchesNoOther(t *testing.T) {
 			go func() {
 				l := newLoan()
 				defer l.end()
-				if l.grow(ctx, mib) != nil {
-					left.Inc()
-				}
-			}()
-			go func() {
-				if b.take(ctx, 1) != nil {
+				if l.await(ctx, mib) != nil {
 					left.Inc()
 				}
 			}()
@@ -145,8 +137,8 @@ func TestCancelledWaiterTouchesNoOther(t *testing.T) {
 		synctest.Wait()
 		cancel()
 		synctest.Wait()
-		if left.Load() != 2*waiters || m.waiting.Len() != 2 || b.waiting.Len() != 2 || bystander.element == nil {
-			t.Errorf("%d waiters left, and %d and %d of two stay", left.Load(), m.waiting.Len(), b.waiting.Len())
+		if left.Load() != waiters || m.waiting.Len() != 2 || bystander.element == nil {
+			t.Errorf("%d waiters left, and %d of two stay", left.Load(), m.waiting.Len())
 		}
 	})
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // This file has the layouts of docs/protocol.md, as pure functions of slices.
@@ -31,7 +33,7 @@ const (
 type preface struct {
 	features                        uint8
 	maxHeader, maxCalls, maxStreams int
-	maxBody, maxBytes               int64
+	maxBody, readThreshold          int64
 }
 
 func (p preface) encode() []byte {
@@ -42,7 +44,7 @@ func (p preface) encode() []byte {
 	b = le.AppendUint32(b, uint32(p.maxCalls))
 	b = le.AppendUint32(b, uint32(p.maxStreams))
 	b = le.AppendUint64(b, uint64(p.maxBody))
-	return le.AppendUint64(b, uint64(p.maxBytes))
+	return le.AppendUint64(b, uint64(p.readThreshold))
 }
 
 // opening returns an end's part of the handshake: p, and a hello whose payload is the parts.
@@ -63,12 +65,12 @@ func parsePreface(b []byte) (p preface, size int, err error) {
 		return p, 0, nil
 	}
 	return preface{
-		features:   b[4],
-		maxHeader:  int(min(le.Uint32(b[12:]), maxHeaderLimit)),
-		maxCalls:   int(min(le.Uint32(b[16:]), math.MaxInt32)),
-		maxStreams: int(min(le.Uint32(b[20:]), math.MaxInt32)),
-		maxBody:    int64(min(le.Uint64(b[24:]), math.MaxInt64)),
-		maxBytes:   int64(min(le.Uint64(b[32:]), 1<<60)),
+		features:      b[4],
+		maxHeader:     int(min(le.Uint32(b[12:]), maxHeaderLimit)),
+		maxCalls:      int(min(le.Uint32(b[16:]), math.MaxInt32)),
+		maxStreams:    int(min(le.Uint32(b[20:]), math.MaxInt32)),
+		maxBody:       int64(min(le.Uint64(b[24:]), math.MaxInt64)),
+		readThreshold: int64(min(le.Uint64(b[32:]), math.MaxInt64)),
 	}, prefaceSize, nil
 }
 
@@ -91,11 +93,16 @@ const (
 	kindCredit
 	// kindTaken says that the oldest deferred message of a stream has been pulled.
 	kindTaken
-	// kindCloseSend ends a client's messages, and withdraws a server's deferred ones.
+	// kindCloseSend ends a client's messages. A server's withdraws its deferred ones, and says why.
 	kindCloseSend
+	// kindBytes has a count. That many bytes of a body follow the frame as they are, and then intactMark.
+	kindBytes
 )
 
-type frameFlags uint8
+// intactMark is zero instead if the sender's memory has failed in the middle of the bytes.
+const intactMark = 1
+
+type frameFlags uint16
 
 const (
 	// flagDeferred says that the body is to be pulled.
@@ -111,20 +118,28 @@ const (
 	flagExpired
 	// flagStream, in a call, opens a stream.
 	flagStream
+	// flagPushed says that a deferred body follows unasked.
+	flagPushed
+	// flagPrompt, in a reply, says that the method's next large request may be pushed.
+	flagPrompt
+	// flagFault, in a reply or in data, says that the sender's memory has failed.
+	flagFault
 )
 
 const (
 	frameHeaderSize = 16
-	// chunkSize is the most body that one frame carries.
+	// chunkSize is the most body within a frame, and maxBytes the most that follows one. A small
+	// call waits for no more than that.
 	chunkSize = 64 << 10
-	// pieceSize is the most that one pull asks for, and maxPulls of them may be
-	// open for one body.
+	maxBytes  = 512 << 10
+	// pieceSize is the most in one offer.
 	pieceSize = 1 << 20
-	maxPulls  = 4
-	// An end has at most maxExposures open on a connection. A buffer smaller than
-	// minExposure is not worth one.
+	// An end has at most maxExposures open on a connection. Offers can be more, since those of
+	// a path that has ended no longer count.
 	maxExposures = 8
-	minExposure  = 16 << 10
+	maxOffers    = 8 * maxExposures
+	// pushTag is set in a call's id to name the pull that a pushed body stands for.
+	pushTag = 1 << 63
 	// messageSource is set in the id by which a stream's deferred message is pulled.
 	messageSource = 1 << 63
 	// maxCredentials fits the frame limit of any server.
@@ -134,7 +149,7 @@ const (
 type frame struct {
 	kind  frameKind
 	flags frameFlags
-	// id names a call, except in data and expose (a pull) and release (an exposure).
+	// id names a call, except in data, bytes and expose (a pull) and release (an exposure).
 	id      uint64
 	payload []byte
 }
@@ -145,12 +160,15 @@ func appendFrame(b []byte, kind frameKind, flags frameFlags, id uint64, parts ..
 	for _, part := range parts {
 		size += len(part)
 	}
-	b = append(le.AppendUint32(b, uint32(size)), byte(kind), byte(flags), 0, 0)
-	b = le.AppendUint64(b, id)
+	b = appendFrameHeader(b, kind, flags, id, size)
 	for _, part := range parts {
 		b = append(b, part...)
 	}
 	return b
+}
+
+func appendFrameHeader(b []byte, kind frameKind, flags frameFlags, id uint64, size int) []byte {
+	return le.AppendUint64(le.AppendUint64(b, uint64(size)|uint64(kind)<<32|uint64(flags)<<40), id)
 }
 
 // parse returns the size of the frame at the start of b. If that is more than len(b),
@@ -168,7 +186,7 @@ func (f *frame) parse(b []byte, maxPayload int) (size int, err error) {
 	}
 	size = frameHeaderSize + int(n)
 	if size <= len(b) {
-		f.kind, f.flags, f.id, f.payload = frameKind(b[4]), frameFlags(b[5]), le.Uint64(b[8:]), b[frameHeaderSize:size]
+		f.kind, f.flags, f.id, f.payload = frameKind(b[4]), frameFlags(le.Uint16(b[5:])), le.Uint64(b[8:]), b[frameHeaderSize:size]
 	}
 	return size, nil
 }
@@ -189,13 +207,16 @@ const messageHeadSize = 32
 
 func (m *message) headerSize() int { return len(m.name) + len(m.metadata) + len(m.header) }
 
-func (m *message) head() (b [messageHeadSize]byte) {
-	le.PutUint64(b[0:], m.word)
-	le.PutUint64(b[8:], uint64(m.size))
-	le.PutUint32(b[16:], m.sum)
-	le.PutUint32(b[20:], uint32(len(m.name)))
-	le.PutUint32(b[24:], uint32(len(m.metadata)))
-	le.PutUint32(b[28:], uint32(len(m.header)))
+// append adds a frame with the message, whose inline body is the buffers.
+func (m *message) append(b []byte, kind frameKind, flags frameFlags, id uint64, inline [][]byte) []byte {
+	b = appendFrameHeader(b, kind, flags, id, messageHeadSize+m.headerSize()+int(vector.Size(inline)))
+	b = le.AppendUint64(le.AppendUint64(b, m.word), uint64(m.size))
+	b = le.AppendUint64(b, uint64(m.sum)|uint64(len(m.name))<<32)
+	b = le.AppendUint64(b, uint64(len(m.metadata))|uint64(len(m.header))<<32)
+	b = append(append(append(b, m.name...), m.metadata...), m.header...)
+	for _, part := range inline {
+		b = append(b, part...)
+	}
 	return b
 }
 
@@ -225,11 +246,11 @@ func (m *message) parseInStream(f frame, maxHeader int) error {
 	return err
 }
 
-func encodeCredit(cost int) []byte { return le.AppendUint32(nil, uint32(cost)) }
+func encodeCount(n int) []byte { return le.AppendUint32(nil, uint32(n)) }
 
-func parseCredit(b []byte) (int, error) {
-	if len(b) < 4 || le.Uint32(b) > streamWindow {
-		return 0, violation("it sent an invalid credit")
+func parseCount(b []byte, most uint32) (int, error) {
+	if len(b) < 4 || le.Uint32(b) > most {
+		return 0, violation("it sent an invalid count of bytes")
 	}
 	return int(le.Uint32(b)), nil
 }
@@ -260,22 +281,31 @@ func parseMetadata(b []byte) (md Metadata, err error) {
 	return md, nil
 }
 
-// A pullRequest asks for a range of a deferred body.
+// A pullRequest asks for a range of a deferred body, in place of any earlier one. So an empty
+// range only stops the sender.
 type pullRequest struct {
-	tag    uint64
-	offset int64
-	size   int
+	tag          uint64
+	offset, size int64
+	mayRead      bool
+}
+
+func (p pullRequest) flags() frameFlags {
+	if p.mayRead {
+		return flagMayRead
+	}
+	return 0
 }
 
 func (p pullRequest) encode() []byte {
-	return le.AppendUint32(le.AppendUint64(le.AppendUint64(make([]byte, 0, 20), p.tag), uint64(p.offset)), uint32(p.size))
+	return le.AppendUint64(le.AppendUint64(le.AppendUint64(make([]byte, 0, 24), p.tag), uint64(p.offset)), uint64(p.size))
 }
 
-func parsePull(b []byte) (pullRequest, error) {
-	if len(b) < 20 || int64(le.Uint64(b[8:])) < 0 || le.Uint32(b[16:]) == 0 || le.Uint32(b[16:]) > pieceSize {
+func parsePull(f frame) (pullRequest, error) {
+	b := f.payload
+	if len(b) < 24 || int64(le.Uint64(b[8:])|le.Uint64(b[16:])) < 0 {
 		return pullRequest{}, violation("it sent an invalid pull")
 	}
-	return pullRequest{le.Uint64(b), int64(le.Uint64(b[8:])), int(le.Uint32(b[16:]))}, nil
+	return pullRequest{le.Uint64(b), int64(le.Uint64(b[8:])), int64(le.Uint64(b[16:])), f.flags&flagMayRead != 0}, nil
 }
 
 // A chunk is part of a body in the stream.
@@ -301,6 +331,9 @@ func (c chunk) head() (b [8]byte) {
 
 func parseData(f frame) (chunk, error) {
 	b := f.payload
+	if f.flags&flagFault != 0 {
+		return chunk{}, nil
+	}
 	if len(b) < 8 || le.Uint32(b) == 0 || le.Uint32(b) > chunkSize {
 		return chunk{}, violation("it sent an invalid piece of a body")
 	}

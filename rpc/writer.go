@@ -1,15 +1,16 @@
 package rpc
 
 import (
+	"context"
 	"errors"
-	"net"
-	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/atomic"
 
-	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/fault"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // Bodies wait while more than bulkQueueLimit is unwritten, and calls and replies
@@ -29,26 +30,28 @@ var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // A writer queues frames and never blocks. On Sluice's own transports a frame
 // usually goes out on the goroutine that adds it. Otherwise a goroutine writes
-// whatever is queued, for as long as there is any.
+// whatever is queued, for as long as there is any. The bytes of a large body bypass the queue.
 type writer struct {
 	// The 64-bit atomics come first, which aligns them on 32-bit systems.
 
 	// queued is the length of buf, for readers that do not hold mu.
 	queued atomic.Int64
-	// written counts the bytes that the connection has taken from drain.
+	// written counts the bytes that the connection has taken from blocking writes.
 	written atomic.Uint64
 
 	s *session
 	// drainFunc is drain, bound once, so that starting it does not allocate.
 	drainFunc func()
+	// The goroutine that is draining owns these.
+	head  [frameHeaderSize + 4]byte
+	parts [][]byte
 
 	// mu guards the fields below.
-	mu       sync.Mutex
-	buf      *[]byte // nil if nothing is queued
-	draining bool
-	// interrupted says that the write deadline is the one that progress set.
-	interrupted bool
-	// taken, if not nil, is closed when buf is next taken to be written.
+	mu  sync.Mutex
+	buf *[]byte // nil if nothing is queued
+	// draining says that a goroutine writes, and wanted that a body waits to be that one.
+	draining, wanted bool
+	// taken, if not nil, is closed when buf is next taken to be written, or draining ends.
 	taken chan struct{}
 	// answers counts the frames in buf that decline an offer, which the peer can
 	// cause without any call.
@@ -72,11 +75,33 @@ func (w *writer) send(kind frameKind, flags frameFlags, id uint64, parts ...[]by
 }
 
 func (w *writer) append(kind frameKind, flags frameFlags, id uint64, parts [][]byte) {
+	queue := appendFrame(w.queue(), kind, flags, id, parts...)
+	*w.buf = queue
+}
+
+func (w *writer) queue() []byte {
 	if w.buf == nil {
 		w.buf = writeBuffers.Get().(*[]byte)
 	}
-	*w.buf = appendFrame(*w.buf, kind, flags, id, parts...)
+	return *w.buf
 }
+
+// sendMessage is like send, or with hold like add. It fails with the memory, and then queues nothing.
+func (w *writer) sendMessage(kind frameKind, flags frameFlags, id uint64, m *message, inline [][]byte, hold bool) (err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	defer fault.Catch(&err, fault.Arm())
+	queue := m.append(w.queue(), kind, flags, id, inline)
+	*w.buf = queue
+	if hold {
+		w.queued.Store(int64(len(queue)))
+	} else {
+		w.start()
+	}
+	return nil
+}
+
+var errManyOffers = violation("it has more than %d offers open", maxOffers)
 
 // release answers an offer. A peer that makes offers and never reads would grow
 // the queue without bound.
@@ -84,8 +109,8 @@ func (w *writer) release(exposure uint64) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.answers++
-	if w.answers > maxExposures {
-		return violation("it has more than %d offers open", maxExposures)
+	if w.answers > maxOffers {
+		return errManyOffers
 	}
 	w.append(kindRelease, 0, exposure, nil)
 	w.start()
@@ -106,7 +131,7 @@ func (w *writer) start() {
 	if w.buf == nil {
 		return
 	}
-	if stream := w.s.stream; stream != nil && !w.draining {
+	if stream := w.s.stream; stream != nil && !w.draining && !w.wanted {
 		b := *w.buf
 		n := stream.TryWrite(b)
 		if n == len(b) {
@@ -116,7 +141,7 @@ func (w *writer) start() {
 		*w.buf, w.answers = b[:copy(b, b[n:])], 0
 	}
 	w.queued.Store(int64(len(*w.buf)))
-	if !w.draining {
+	if !w.draining && !w.wanted {
 		w.draining = true
 		go w.drainFunc()
 	}
@@ -129,11 +154,15 @@ func (w *writer) take() *[]byte {
 	if w.queued.Load() != 0 {
 		w.queued.Store(0)
 	}
+	w.wake()
+	return buf
+}
+
+func (w *writer) wake() {
 	if w.taken != nil {
 		close(w.taken)
 		w.taken = nil
 	}
-	return buf
 }
 
 func putWriteBuffer(buf *[]byte) {
@@ -146,12 +175,14 @@ func putWriteBuffer(buf *[]byte) {
 func (w *writer) drain() {
 	for {
 		w.mu.Lock()
-		buf := w.take()
-		w.draining = buf != nil
-		w.mu.Unlock()
-		if buf == nil {
+		if w.buf == nil || w.wanted {
+			w.draining = false
+			w.wake()
+			w.mu.Unlock()
 			return
 		}
+		buf := w.take()
+		w.mu.Unlock()
 		err := w.write(*buf)
 		putWriteBuffer(buf)
 		if err != nil {
@@ -164,32 +195,30 @@ func (w *writer) drain() {
 // size of a TLS record.
 const opaquePiece = 16 << 10
 
-// resumable reports whether a Write to c can go on after its deadline has interrupted it.
-// TLS cannot, and nothing is known of other wrappers.
-func resumable(c net.Conn) bool {
-	switch c.(type) {
-	case *conn.Conn, *net.TCPConn, *net.UnixConn:
-		return true
+func (w *writer) write(b []byte) (err error) {
+	if w.s.direct != nil {
+		w.parts = append(w.parts[:0], b)
+		_, _, err = vector.Write(w, w.parts, context.Background().Err)
+		clear(w.parts)
+		return err
 	}
-	return false
+	for n := 0; len(b) > 0 && err == nil; b = b[n:] {
+		n, err = w.s.conn.Write(b[:min(len(b), opaquePiece)])
+		w.written.Add(uint64(n))
+	}
+	return err
 }
 
-func (w *writer) write(b []byte) error {
-	c := w.s.conn
-	for len(b) > 0 {
-		piece := b
-		if !resumable(c) {
-			piece = b[:min(len(b), opaquePiece)]
-		}
-		n, err := c.Write(piece)
-		w.written.Add(uint64(n))
-		b = b[n:]
-		if err != nil && !w.resume(err) {
-			return err
-		}
-	}
-	return nil
+// WriteBuffers and SetWriteDeadline make the writer a vector.Writer that counts.
+func (w *writer) WriteBuffers(bufs ...[]byte) (int, error) {
+	n, err := w.s.direct.WriteBuffers(bufs...)
+	w.written.Add(uint64(n))
+	return n, err
 }
+
+func (w *writer) SetWriteDeadline(t time.Time) error { return w.s.direct.SetWriteDeadline(t) }
+
+func (w *writer) interrupt() { _ = w.SetWriteDeadline(vector.LongAgo) } // which fails only once a write does
 
 // progress returns a count that changes while the peer reads, however slowly. For the next
 // call to see that, it makes a Write that waits report what it has done, and try again:
@@ -197,43 +226,93 @@ func (w *writer) write(b []byte) error {
 func (w *writer) progress() uint64 {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if c := w.s.conn; w.draining && resumable(c) {
-		w.interrupted = c.SetWriteDeadline(time.Unix(1, 0)) == nil
+	if w.draining && w.s.direct != nil {
+		w.interrupt()
 	}
 	return w.written.Load()
 }
 
-// resume reports whether progress is what caused err, and then lets Write go on.
-func (w *writer) resume(err error) bool {
+var intact = []byte{intactMark}
+
+// sendBytes writes the queue and then the start of body, from where that lies, and returns how much
+// of it. If ctx ends in the middle, a copy of the rest is queued. It fails only with the memory, which
+// the peer then learns. The caller has the bulkTurn.
+func (w *writer) sendBytes(ctx context.Context, tag uint64, body [][]byte) (n int, err error) {
+	ahead := w.takeOver(ctx.Done())
+	if ahead == nil {
+		return 0, nil
+	}
+	w.parts = vector.Take(append(w.parts[:0], *ahead, w.head[:]), body, maxBytes)
+	n = int(vector.Size(w.parts[2:]))
+	le.AppendUint32(appendFrameHeader(w.head[:0], kindBytes, 0, tag, 4), uint32(n))
+	w.parts = append(w.parts, intact)
+	w.s.stats.sentByStream.Add(uint64(n))
+
+	stop := context.AfterFunc(ctx, w.interrupt)
+	left, _, failure := vector.Write(w, w.parts, ctx.Err)
+	stop()
+	var rest []byte
+	if failure != nil {
+		rest, err = vector.Rest(left)
+	}
+	clear(w.parts)
+	putWriteBuffer(ahead)
+	w.handBack(rest)
+	if failure != nil && !errors.Is(failure, syscall.EFAULT) {
+		n = 0 // and if the connection has failed, draining the rest finds that out
+	}
+	return n, err
+}
+
+// takeOver makes the caller the goroutine that drains, and returns the queue, or else nil.
+func (w *writer) takeOver(cancel <-chan struct{}) (ahead *[]byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if !w.interrupted || !errors.Is(err, os.ErrDeadlineExceeded) {
-		return false
+	w.wanted = true
+	ready := w.await(cancel, func() bool { return !w.draining })
+	w.wanted = false
+	if !ready {
+		w.start()
+		return nil
 	}
-	w.interrupted = false
-	return w.s.conn.SetWriteDeadline(time.Time{}) == nil
+	w.draining = true
+	w.queue()
+	return w.take()
+}
+
+// handBack undoes takeOver, and puts rest at the front of the queue.
+func (w *writer) handBack(rest []byte) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(rest) > 0 {
+		rest = append(rest, w.queue()...)
+		*w.buf = rest
+	}
+	w.draining = false
+	w.wake()
+	w.start()
 }
 
 func (w *writer) hasRoom(limit int64) bool { return w.queued.Load() <= limit }
 
 // awaitRoom reports false if cancel is closed, or the session fails, first.
 func (w *writer) awaitRoom(limit int64, cancel <-chan struct{}) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	return w.await(cancel, func() bool { return w.hasRoom(limit) })
 }
 
 // awaitWritten waits until everything that was queued has been written.
 func (w *writer) awaitWritten() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	return w.await(nil, func() bool { return w.buf == nil && !w.draining })
 }
 
-func (w *writer) await(cancel <-chan struct{}, ready func() bool) bool {
-	for {
-		w.mu.Lock()
-		w.start()
-		if ready() {
-			w.mu.Unlock()
-			return true
-		}
+// await needs mu, and drops it while it waits.
+func (w *writer) await(cancel <-chan struct{}, ready func() bool) (ok bool) {
+	w.start()
+	for ok = true; ok && !ready(); {
 		if w.taken == nil {
 			w.taken = make(chan struct{})
 		}
@@ -242,9 +321,12 @@ func (w *writer) await(cancel <-chan struct{}, ready func() bool) bool {
 		select {
 		case <-taken:
 		case <-cancel:
-			return false
+			ok = false
 		case <-w.s.failed:
-			return false
+			ok = false
 		}
+		w.mu.Lock()
+		w.start()
 	}
+	return ok
 }
