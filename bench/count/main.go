@@ -100,6 +100,8 @@ func (t tally) total() (n int) {
 }
 
 func measure(args ...string) (tally, error) {
+	runtime.LockOSThread() // a tracer is a thread
+	defer runtime.UnlockOSThread()
 	child := exec.Command(os.Args[0], args...)
 	child.Env = append(os.Environ(), roleVariable+"=1", "GODEBUG=asyncpreemptoff=1", "GOGC=off")
 	child.Stderr, child.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

@@ -53,7 +53,8 @@ func (t *thread) function() string {
 
 // countMessage steps through the next call of message.
 func (t *thread) countMessage(counts tally) error {
-	if err := t.runTo(uint64(reflect.ValueOf(message).Pointer())); err != nil {
+	start := uint64(reflect.ValueOf(message).Pointer())
+	if err := t.runTo(start); err != nil {
 		return err
 	}
 	end, err := t.returnAddress()
@@ -66,7 +67,7 @@ func (t *thread) countMessage(counts tally) error {
 			}
 		case name == "runtime.futex":
 			err = errors.New("the thread has met one of the stopped ones; run this again")
-		case strings.HasPrefix(name, "main."):
+		case name == runtime.FuncForPC(uintptr(start)).Name():
 			err = t.step()
 		default:
 			counts[name]++
