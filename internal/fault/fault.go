@@ -17,21 +17,43 @@ var Err = fmt.Errorf("%w: the memory cannot be reached; if it is a mapped file, 
 //	defer fault.Catch(&err, fault.Arm())
 func Arm() (before bool) { return debug.SetPanicOnFault(true) }
 
+// Disarm undoes Arm.
+func Disarm(before bool) { debug.SetPanicOnFault(before) }
+
+// Confirm goes on with a panic that was no fault.
+func Confirm(recovered any) {
+	if _, faulted := recovered.(interface{ Addr() uintptr }); !faulted {
+		panic(recovered)
+	}
+}
+
 // Catch undoes Arm, and turns such a panic into Err.
 func Catch(err *error, before bool) {
-	debug.SetPanicOnFault(before)
+	Disarm(before)
 	if p := recover(); p != nil {
-		if _, faulted := p.(interface{ Addr() uintptr }); !faulted {
-			panic(p)
-		}
+		Confirm(p)
 		*err = Err
 	}
 }
 
+// Try is the built-in copy, and reports false for a fault. It spares the usual case the call of recover.
+func Try(dst, src []byte) (passed bool) {
+	before := Arm()
+	defer func() {
+		if Disarm(before); !passed {
+			Confirm(recover())
+		}
+	}()
+	copy(dst, src)
+	return true
+}
+
 // Copy is the built-in copy. After an error, any part of dst may have changed.
 func Copy(dst, src []byte) (n int, err error) {
-	defer Catch(&err, Arm())
-	return copy(dst, src), nil
+	if !Try(dst, src) {
+		return 0, Err
+	}
+	return min(len(dst), len(src)), nil
 }
 
 // Gather fills dst from the start of bufs, which have enough.

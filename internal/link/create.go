@@ -59,14 +59,16 @@ func defaultDepth(budget int64) int {
 
 // reserve returns the size of a link's own memory: its receives, a few buffers for sending, and
 // the source of its inline sends.
-func (d depths) reserve(limits verbs.Limits) int {
-	size := (d.recv+min(max(d.send/4, 1), 4))*SmallSize + d.send*limits.InlineSize
+func (d depths) reserve() int {
+	size := (d.recv+min(max(d.send/4, 1), 4))*SmallSize + d.staging()
 	return (size + pool.Alignment - 1) / pool.Alignment * pool.Alignment
 }
 
+func (d depths) staging() int { return d.send*placeSize + 2*HeaderSize }
+
 // Bytes returns how much of a budget a link with the default depths takes.
 func Bytes(limits verbs.Limits, budget int64) int64 {
-	return int64(depths{recv: defaultDepth(budget), send: defaultDepth(budget)}.reserve(limits) + limits.QueueBytes)
+	return int64(depths{recv: defaultDepth(budget), send: defaultDepth(budget)}.reserve() + limits.QueueBytes)
 }
 
 // fit shrinks d to the given queue and CQ sizes, and reports whether it still works.
@@ -108,8 +110,8 @@ func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 	if l.limits.Invalidates && d.read > 0 {
 		d.read += windowSlots
 	}
-	stagingSize := d.send * l.limits.InlineSize
-	reserved, err := l.pool.Reserve(l.dev, d.reserve(l.limits))
+	stagingSize := d.staging()
+	reserved, err := l.pool.Reserve(l.dev, d.reserve())
 	if err != nil {
 		return nil, err
 	}
@@ -123,12 +125,12 @@ func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 		l.pool.RefundQueues(l.dev)
 		return nil, fmt.Errorf("device %s: %w", l.dev.Name(), err)
 	}
-	l.reserved, l.transfers.free = reserved, d.read
+	l.reserved, l.region, l.transfers.free = reserved, reserved.Region(), d.read
 	mem := reserved.Bytes()
 	l.initReceiver(mem[:d.recv*SmallSize])
 	l.initSender(d, inline, mem[d.recv*SmallSize:len(mem)-stagingSize], mem[len(mem)-stagingSize:])
 	// A failure here shows in Err, because only a teardown can get the buffers back.
-	l.post()
+	l.post(nil)
 	return l, nil
 }
 
@@ -169,7 +171,7 @@ func (l *Link) createQueues(d *depths, h verbs.Handler) (inline int, err error) 
 			if !d.fit(got.RecvDepth, got.SendDepth, cq) {
 				return 0, tooSmall(got.RecvDepth, got.SendDepth, cq)
 			}
-			return min(inline, got.InlineSize), nil
+			return min(inline, got.InlineSize, placeSize), nil
 		}
 		if !d.halve() {
 			return 0, l.explainCreation("queue pair", err)

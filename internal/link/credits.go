@@ -63,21 +63,30 @@ func (c *credits) send(creditFrame bool) uint16 {
 // reposted notes a receive that will be posted before the next frame is.
 func (c *credits) reposted() { c.posted++ }
 
-// arrived notes a frame, with the count from its header.
-func (c *credits) arrived(granted uint16, creditFrame bool) error {
-	switch more := granted - c.granted; {
-	case more > c.peerDepth-c.available():
-		return wire.Violation(fmt.Sprintf("it granted %d credits more, beyond its depth of %d", more, c.peerDepth))
-	case creditFrame && more < half(c.peerDepth):
-		return wire.Violation("it sent a credit frame that was not due")
-	case creditFrame:
-	case c.filled == c.announced:
-		return wire.Violation("it sent a frame without a credit")
-	default:
+// arrived notes a frame, with the count from its header. It reports false if that breaks a rule.
+func (c *credits) arrived(granted uint16, creditFrame bool) bool {
+	if granted-c.granted > c.peerDepth-c.available() || creditFrame && granted-c.granted < half(c.peerDepth) {
+		return false
+	}
+	if !creditFrame {
+		if c.filled == c.announced {
+			return false
+		}
 		c.filled++
 	}
 	c.granted = granted
-	return nil
+	return true
+}
+
+// violation names the rule.
+func (c *credits) violation(granted uint16, creditFrame bool) error {
+	switch more := granted - c.granted; {
+	case more > c.peerDepth-c.available():
+		return wire.Violation(fmt.Sprintf("it granted %d credits more, beyond its depth of %d", more, c.peerDepth))
+	case creditFrame:
+		return wire.Violation("it sent a credit frame that was not due")
+	}
+	return wire.Violation("it sent a frame without a credit")
 }
 
 // sendSlots keeps the send queue from filling. A slot is free again only when a

@@ -100,7 +100,8 @@ func (m *model) apply(e, peer *modelEnd, action modelAction) bool {
 		m.send(e, peer, true)
 	case action == pollFrame && peer.wire.n > 0:
 		f := peer.wire.pop()
-		if err := e.credits.arrived(f.count, f.credit); err != nil {
+		if !e.credits.arrived(f.count, f.credit) {
+			err := e.credits.violation(f.count, f.credit)
 			m.t.Fatalf("an honest frame was refused: %v: %+v from %+v", err, *e, *peer)
 		}
 		if f.credit {
@@ -236,8 +237,8 @@ func TestCreditsRefuseCheating(t *testing.T) {
 		c := newCredits(6, 6)
 		c.spent = 3
 		for i, f := range frames {
-			if err := c.arrived(f.count, f.credit); (err != nil) != (i == len(frames)-1) {
-				t.Errorf("%s: frame %d gave %v", name, i, err)
+			if ok := c.arrived(f.count, f.credit); ok == (i == len(frames)-1) {
+				t.Errorf("%s: frame %d gave %v", name, i, ok)
 			}
 			c.reposted()
 		}

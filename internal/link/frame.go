@@ -1,10 +1,6 @@
 package link
 
-import (
-	"encoding/binary"
-
-	"github.com/sluice-rdma/sluice/internal/wire"
-)
+import "encoding/binary"
 
 // HeaderSize is the size of the header that starts every frame. The payload is
 // the rest of the message. docs/protocol.md has the layout.
@@ -46,22 +42,14 @@ type header struct {
 	large uint64
 }
 
-func (h header) put(b []byte) {
-	_ = b[HeaderSize-1]
+func (h header) put(b *[HeaderSize]byte) {
 	binary.LittleEndian.PutUint16(b[0:], uint16(h.flags))
 	binary.LittleEndian.PutUint16(b[2:], h.credits)
 	binary.LittleEndian.PutUint64(b[4:], h.offset)
 	binary.LittleEndian.PutUint64(b[12:], h.large)
 }
 
-func parseFrame(b []byte) (h header, payload []byte, err error) {
-	if len(b) < HeaderSize {
-		return h, nil, wire.Violation("it sent a frame shorter than a header")
-	}
-	return header{
-		flags:   Flags(binary.LittleEndian.Uint16(b[0:])),
-		credits: binary.LittleEndian.Uint16(b[2:]),
-		offset:  binary.LittleEndian.Uint64(b[4:]),
-		large:   binary.LittleEndian.Uint64(b[12:]),
-	}, b[HeaderSize:], nil
+func parseHeader(b *[HeaderSize]byte) header {
+	le := binary.LittleEndian
+	return header{Flags(le.Uint16(b[0:])), le.Uint16(b[2:]), le.Uint64(b[4:]), le.Uint64(b[12:])}
 }

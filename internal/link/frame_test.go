@@ -9,19 +9,14 @@ func TestGoldenFrame(t *testing.T) {
 	const wire = "0201" + "0403" + "0807060504030201" + "100f0e0d0c0b0a09"
 	want := header{flags: 0x0102, credits: 0x0304, offset: 0x0102030405060708, large: 0x090a0b0c0d0e0f10}
 	b := make([]byte, HeaderSize)
-	if want.put(b); hex.EncodeToString(b) != wire {
+	if want.put((*[HeaderSize]byte)(b)); hex.EncodeToString(b) != wire {
 		t.Errorf("encoded %x, want %s", b, wire)
 	}
-	b, _ = hex.DecodeString(wire + "aabb")
-	got, payload, err := parseFrame(b)
-	if err != nil || got != want || string(payload) != "\xaa\xbb" {
-		t.Errorf("parsed %+v, %x, %v", got, payload, err)
+	if got := parseHeader((*[HeaderSize]byte)(b)); got != want {
+		t.Errorf("parsed %+v", got)
 	}
 	if flagMore != 1 || flagShrink != 2 || flagCredit != 4 || FlagEnd != 8 || flagProbe != 16 || flagOpen != 32 {
 		t.Error("a flag has changed its number")
-	}
-	if _, _, err := parseFrame(b[:HeaderSize-1]); err == nil {
-		t.Error("a short frame was taken")
 	}
 }
 

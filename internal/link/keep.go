@@ -6,20 +6,22 @@ import (
 
 // A frame is confirmed once the peer's device has it, and credited once the peer's library has
 // consumed it. A device that fails can lose what it has confirmed. So the link keeps each payload
-// until it is credited. A small one is copied. A large one stays in its send buffer, and is copied
-// only if a later frame needs that buffer first.
+// until it is credited. An inline one stays in the staging ring, and a small one is copied. A large
+// one stays in its send buffer, and is copied only if a later frame needs that buffer first.
 //
 // Only frames that cost a credit have numbers here.
 type keeper struct {
-	// frames is a ring by frame number, with a place for each credit.
+	// frames is a ring by frame number, with a place for each credit. Its length is a power of two.
 	frames []keptFrame
 	// These are the numbers of the first frame that is not credited, not confirmed, not passed
 	// to another path, and not sent.
 	credited, confirmed, passedOn, sent uint64
 	// asked is the number after the last frame whose confirmation is on its way.
 	asked uint64
-	// unconfirmed counts the bytes from confirmed on.
-	unconfirmed int
+	// bytes counts those of all frames, and confirmedBytes those before confirmed.
+	bytes, confirmedBytes int
+	// bulk is the number after the last frame that was sent from a large buffer.
+	bulk uint64
 	// buffers counts the frames that own one.
 	buffers int
 }
@@ -29,20 +31,24 @@ type keptFrame struct {
 	// send has completed, and is then held in large.
 	payload, spare []byte
 	large          pool.Buffer
+	// end is the keeper's bytes, with this frame's.
+	end int
 }
 
-func (k *keeper) at(number uint64) *keptFrame { return &k.frames[number%uint64(len(k.frames))] }
+func (k *keeper) at(number uint64) *keptFrame { return &k.frames[number&uint64(len(k.frames)-1)] }
 
-// keep notes the frame that is being sealed.
-func (k *keeper) keep(payload []byte, inLargeBuffer bool) {
+// keep notes the frame that is being sealed. Its payload must stay as it is.
+func (k *keeper) keep(payload []byte) {
 	f := k.at(k.sent)
-	if !inLargeBuffer {
-		f.spare = append(f.spare[:0], payload...)
-		payload = f.spare
-	}
-	f.payload = payload
-	k.unconfirmed += len(payload)
+	k.bytes += len(payload)
+	f.payload, f.end = payload, k.bytes
 	k.sent++
+}
+
+func (k *keeper) keepCopy(payload []byte) {
+	f := k.at(k.sent)
+	f.spare = append(f.spare[:0], payload...)
+	k.keep(f.spare)
 }
 
 // takeOver reports whether a kept frame still needs the buffer of its completed send.
@@ -56,19 +62,15 @@ func (k *keeper) takeOver(o *op) bool {
 }
 
 func (k *keeper) confirm(frames uint64) {
-	for ; k.confirmed < frames; k.confirmed++ {
-		k.unconfirmed -= len(k.at(k.confirmed).payload)
+	if frames > k.confirmed {
+		k.confirmed, k.confirmedBytes = frames, k.at(frames-1).end
 	}
 }
 
-// releaseCredited forgets the frames whose credits have come back.
-func (l *Link) releaseCredited() {
-	k := &l.kept
-	credited := k.sent - uint64(l.credits.peerDepth-l.credits.available())
-	k.confirm(credited)
-	for k.credited < credited {
-		f := k.at(k.credited)
-		k.credited++
+// releaseBulk forgets the frames from that number on whose credits have come back.
+func (l *Link) releaseBulk(number uint64) {
+	for k := &l.kept; number < k.credited; number++ {
+		f := k.at(number)
 		if f.large != (pool.Buffer{}) {
 			l.reuseLarge(f.large)
 			k.buffers--
@@ -93,7 +95,7 @@ func (l *Link) evict() (b pool.Buffer) {
 
 // Unconfirmed returns how many frames the peer's device may lack, and their bytes.
 func (l *Link) Unconfirmed() (frames, bytes int) {
-	return int(l.kept.sent - l.kept.confirmed), l.kept.unconfirmed
+	return int(l.kept.sent - l.kept.confirmed), l.kept.bytes - l.kept.confirmedBytes
 }
 
 // Confirm sees to it that the frames so far will be confirmed, after a Flush. Most sends ask

@@ -9,6 +9,8 @@
 package link
 
 import (
+	"math/bits"
+
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -36,6 +38,7 @@ type Link struct {
 	completions [16]verbs.Completion
 	// reserved holds the small buffers, which are all that a link needs.
 	reserved pool.Buffer
+	region   *verbs.Region
 
 	ep     verbs.Endpoint
 	dev    verbs.Device
@@ -76,7 +79,10 @@ func (l *Link) Params() Params {
 // Start makes the link ready for frames, once the handshake has ended.
 func (l *Link) Start(peer Params) {
 	l.credits = newCredits(len(l.rx.slots), peer.RecvDepth)
-	l.kept.frames = make([]keptFrame, l.credits.peerDepth)
+	l.kept.frames = make([]keptFrame, 1<<bits.Len16(l.credits.peerDepth-1))
+	if int(l.credits.peerDepth) <= l.tx.slots.depth {
+		l.tx.lasting = l.tx.inline
+	}
 	l.tx.peerSmall, l.tx.peerLarge = min(peer.SmallSize, LargeSize), min(peer.LargeSize, LargeSize)
 	l.transfers.depth = min(l.transfers.free, readDepth(l.limits), peer.ReadDepth)
 	l.transfers.maxBytes = transferBytes(l.limits)
@@ -94,7 +100,7 @@ func (l *Link) QP() verbs.QP { return l.qp }
 // Poll handles one batch of completions, and reports whether there may be more.
 func (l *Link) Poll() (more bool) {
 	n, busy, err := l.qp.Poll(l.completions[:])
-	for i := range n {
+	for i := range l.completions[:n] {
 		c := &l.completions[i]
 		switch {
 		case c.ID != receiveID:
@@ -119,26 +125,29 @@ func (l *Link) Poll() (more bool) {
 // Flush posts the frames that Send has added, the credits that are due, and whatever transfers
 // have room.
 func (l *Link) Flush() {
-	l.sendDue()
+	if l.credits.mustReturn() || l.tx.owesOpen || l.tx.padding > 0 || l.rx.shrink {
+		l.sendDue()
+	}
 	if l.transfers.data.Len()+l.transfers.windows.Len() > 0 {
 		l.startTransfers()
 	}
 	if len(l.tx.batch) > 0 {
-		l.post()
+		l.post(l.tx.batch)
+		l.tx.batch = l.tx.batch[:0]
 	}
 }
 
 // post posts the receives before the frames that announce them. Until then the peer cannot use
 // them, so they need no call of their own.
-func (l *Link) post() {
+func (l *Link) post(sends []verbs.SendWR) {
 	if l.state == working {
-		if err := l.qp.Post(l.rx.reposts, l.tx.batch); err != nil {
+		if err := l.qp.Post(l.rx.reposts, sends); err != nil {
 			l.Lose(err)
 		} else {
 			l.rx.outstanding += len(l.rx.reposts)
 		}
 	}
-	l.rx.reposts, l.tx.batch = l.rx.reposts[:0], l.tx.batch[:0]
+	l.rx.reposts = l.rx.reposts[:0]
 }
 
 // Arm asks for an event at the next completion. Poll afterwards, because it does

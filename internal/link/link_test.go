@@ -50,6 +50,10 @@ var content = func() []byte {
 
 // connect returns two ends on softqp, where a frame has arrived when Flush returns.
 func connect(t *testing.T, profile faulty.Profile, depth int, poolLimit int64) (a, b *end) {
+	return connectWith(t, profile, Config{RecvDepth: depth, SendDepth: depth}, poolLimit)
+}
+
+func connectWith(t *testing.T, profile faulty.Profile, cfg Config, poolLimit int64) (a, b *end) {
 	profile.Costs = nil
 	card, incoming := faulty.Wrap(softqp.New(), profile), make(requests, 1)
 	t.Cleanup(func() { must(t, card.Violations()) })
@@ -58,7 +62,8 @@ func connect(t *testing.T, profile faulty.Profile, depth int, poolLimit int64) (
 	defer bound.Close()
 	must(t, bound.Listen(incoming))
 	create := func(ep verbs.Endpoint, greet func(verbs.ConnParams) error) *end {
-		l, err := New(ep, incoming, Config{depth, depth, testenv.NewPool(t, poolLimit)})
+		cfg.Pool = testenv.NewPool(t, poolLimit)
+		l, err := New(ep, incoming, cfg)
 		must(t, err)
 		e := &end{Link: l, t: t}
 		t.Cleanup(e.stop)
@@ -343,8 +348,32 @@ func (e *end) forge(message []byte) {
 
 func forged(h header, payload string) []byte {
 	b := make([]byte, HeaderSize)
-	h.put(b)
+	h.put((*[HeaderSize]byte)(b))
 	return append(b, payload...)
+}
+
+// The peer sends much and reads nothing, so credit frames go out between the frames that are kept.
+func TestInlineFramesAreKeptUntilTheyAreCredited(t *testing.T) {
+	for _, sendDepth := range []int{2, DefaultDepth} {
+		a, b := connectWith(t, faulty.Profile{}, Config{RecvDepth: DefaultDepth, SendDepth: sendDepth}, 32<<20)
+		puts := 0
+		for a.poll(); a.CanSend(); a.poll() {
+			if a.Put(stretch(a.sent, 50), a.sent) {
+				a.sent, puts = a.sent+50, puts+1
+			} else {
+				a.write(50)
+			}
+			for range 2 * DefaultDepth {
+				b.poll()
+				b.write(70)
+				a.takeAll()
+			}
+		}
+		a.Lose(net.ErrClosed)
+		if got := a.PassOn(nil); len(got) != 50*(DefaultDepth-spareReceives) || !bytes.Equal(got, stretch(0, len(got))) || (puts > 0) != (sendDepth > 2) {
+			t.Errorf("with %d send slots and %d puts, %d wrong bytes were passed on", sendDepth, puts, len(got))
+		}
+	}
 }
 
 func TestNoFrameCountsAfterAViolation(t *testing.T) {

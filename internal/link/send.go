@@ -14,6 +14,9 @@ import (
 // has its index in sender.ops for an id.
 const unsignalledID = 2 << 32
 
+// placeSize is the most that goes inline.
+const placeSize = 256
+
 type sender struct {
 	slots  sendSlots
 	inline int
@@ -21,8 +24,15 @@ type sender struct {
 	batch []verbs.SendWR
 	// An inline frame is laid out in staging, a registered ring with a place for each slot,
 	// because a card may ignore the inline flag.
-	staging []byte
-	staged  int // the offset of the next place
+	staging []*[placeSize]byte
+	staged  int // the next place
+	// lasting is inline again if the peer has so few receives that a frame is credited before its
+	// place is used again, and otherwise zero.
+	lasting int
+	// Credit frames take turns in two places of their own, since no more are ever on their way.
+	creditPlaces [2][]byte
+	// quick is Put's batch.
+	quick   [1]verbs.SendWR
 	ops     []op
 	freeOps []int
 
@@ -32,8 +42,6 @@ type sender struct {
 	// starved says that the last frame found no buffer, so the next must wait for a completion.
 	starved bool
 
-	// next is the number of the peer's receive that the next frame fills.
-	next                 uint
 	peerSmall, peerLarge int
 	peerLargeMap         uint64
 	// padding bounds the frames that may still be sent only to fill the peer's large receives.
@@ -58,27 +66,24 @@ type op struct {
 
 func (l *Link) initSender(d depths, inline int, mem, staging []byte) {
 	tx := &l.tx
-	tx.slots, tx.inline, tx.staging = newSendSlots(d.send), inline, staging[:d.send*inline]
+	tx.slots, tx.inline = newSendSlots(d.send), inline
+	for i := range d.send {
+		tx.staging = append(tx.staging, (*[placeSize]byte)(staging[i*placeSize:]))
+	}
+	places := staging[len(staging)-2*HeaderSize:]
+	tx.creditPlaces = [2][]byte{places[:HeaderSize], places[HeaderSize:]}
+	tx.quick[0] = verbs.SendWR{Op: verbs.OpSendInline, Region: l.region}
 	for ; len(mem) >= SmallSize; mem = mem[SmallSize:] {
 		tx.small = append(tx.small, mem[:SmallSize:SmallSize])
 	}
 }
 
-// received takes in what a frame from the peer means for sending.
-func (tx *sender) received(h header) {
-	tx.peerOpen = tx.peerOpen || h.flags&flagOpen != 0
-	tx.peerLargeMap = h.large
-	if h.flags&flagShrink != 0 {
-		tx.padding = MaxDepth
-	}
-}
-
 // room returns the size of the peer's next receive.
-func (tx *sender) room() int {
-	if tx.peerLargeMap>>(tx.next%64)&1 != 0 {
-		return tx.peerLarge
+func (l *Link) room() int {
+	if l.tx.peerLargeMap>>(l.Counters.FramesSent%MaxDepth)&1 != 0 {
+		return l.tx.peerLarge
 	}
-	return tx.peerSmall
+	return l.tx.peerSmall
 }
 
 func (l *Link) canPost() bool {
@@ -100,14 +105,15 @@ func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) 
 	if l.credits.available() == 0 || !l.canPost() {
 		return 0, false
 	}
-	size, room := HeaderSize, l.tx.room()
+	size, room := HeaderSize, l.room()
 	for i := 0; i < len(bufs) && size <= room; i++ {
 		size += len(bufs[i])
 	}
 	if size > room {
 		size, flags = room, flags|flagMore
 	}
-	wr, o := l.add(size)
+	var o op
+	wr := l.add(size, flags, &o)
 	if wr == nil {
 		return 0, false
 	}
@@ -115,8 +121,31 @@ func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) 
 	if fault.Gather(wr.Buf[HeaderSize:], bufs) != nil {
 		wr.Buf, n = wr.Buf[:HeaderSize], path.Faulted
 	}
-	l.seal(wr, flags, offset, o)
+	l.seal(wr, flags, offset, &o)
 	return n, true
+}
+
+// Put is like Send and Flush for all of p, if that goes inline. No frame may be waiting for a Flush.
+// The caller deals with a fault in p, which leaves the link as it was.
+func (l *Link) Put(p []byte, offset uint64) bool {
+	tx, size := &l.tx, HeaderSize+len(p)
+	if size > tx.lasting || l.credits.available() == 0 || !l.canPost() {
+		return false
+	}
+	wr, place := &tx.quick[0], tx.staging[tx.staged]
+	copy(place[HeaderSize:], p)
+	wr.Buf = place[:size]
+	tx.nextPlace()
+	l.kept.keep(place[HeaderSize:size])
+	l.spend(wr, 0, offset, nil)
+	l.post(tx.quick[:])
+	return true
+}
+
+func (tx *sender) nextPlace() {
+	if tx.staged++; tx.staged == len(tx.staging) {
+		tx.staged = 0
+	}
 }
 
 var probePayload = [][]byte{make([]byte, SmallSize-HeaderSize)}
@@ -146,13 +175,13 @@ func (l *Link) PeerOpen() bool { return l.tx.peerOpen }
 // sendDue adds the frames that the link itself needs sent.
 func (l *Link) sendDue() {
 	tx := &l.tx
-	if tx.peerLargeMap == 0 {
-		tx.padding = 0
-	}
 	if tx.owesOpen {
 		tx.owesOpen = !l.probe(flagOpen)
 	}
 	for l.canPost() {
+		if tx.peerLargeMap == 0 {
+			tx.padding = 0
+		}
 		var flags Flags
 		switch {
 		case (tx.padding > 0 || l.rx.shrink) && l.credits.available() > 0:
@@ -161,40 +190,42 @@ func (l *Link) sendDue() {
 		default:
 			return
 		}
-		wr, o := l.add(HeaderSize)
+		var o op
+		wr := l.add(HeaderSize, flags, &o)
 		if wr == nil {
 			return
 		}
-		l.seal(wr, flags, 0, o)
+		l.seal(wr, flags, 0, &o)
 	}
 }
 
-// add starts a frame of at most size bytes, and returns the op that owns its memory. It
-// returns none if the frame should wait for a completion.
-func (l *Link) add(size int) (*verbs.SendWR, op) {
+// add starts a frame of at most size bytes, whose memory o then owns. It returns nil if the frame
+// should wait for a completion.
+func (l *Link) add(size int, flags Flags, o *op) *verbs.SendWR {
 	tx := &l.tx
-	wr, o := verbs.SendWR{Op: verbs.OpSend, Region: l.reserved.Region()}, op{}
+	wr := verbs.SendWR{Op: verbs.OpSend, Region: l.region}
 	if size > SmallSize {
 		l.sentBulk()
 		o.large = l.largeSendBuffer()
 	}
 	switch last := len(tx.small) - 1; {
+	case size <= tx.inline && flags&flagCredit != 0:
+		wr.Op, wr.Buf = verbs.OpSendInline, tx.creditPlaces[0]
+		tx.creditPlaces[0], tx.creditPlaces[1] = tx.creditPlaces[1], wr.Buf
 	case size <= tx.inline:
-		wr.Op, wr.Buf = verbs.OpSendInline, tx.staging[tx.staged:][:size]
-		if tx.staged += tx.inline; tx.staged == len(tx.staging) {
-			tx.staged = 0
-		}
+		wr.Op, wr.Buf = verbs.OpSendInline, tx.staging[tx.staged][:size]
+		tx.nextPlace()
 	case o.large != pool.Buffer{}:
 		wr.Buf, wr.Region = o.large.Bytes()[:size], o.large.Region()
 	case last < 0 || size > SmallSize && tx.large.count > 0:
 		tx.starved = true
-		return nil, o
+		return nil
 	default:
 		o.small, tx.small = tx.small[last], tx.small[:last]
 		wr.Buf = o.small[:min(size, SmallSize)]
 	}
 	tx.batch = append(tx.batch, wr)
-	return &tx.batch[len(tx.batch)-1], o
+	return &tx.batch[len(tx.batch)-1]
 }
 
 func (l *Link) largeSendBuffer() pool.Buffer {
@@ -229,45 +260,67 @@ func (l *Link) Lend() (pool.Buffer, bool) {
 // If they can go now, in one frame, it takes the buffer.
 func (l *Link) SendInPlace(offset uint64, b pool.Buffer, n int) bool {
 	tx := &l.tx
-	if l.credits.available() == 0 || !l.canPost() || HeaderSize+n > tx.room() {
+	if l.credits.available() == 0 || !l.canPost() || HeaderSize+n > l.room() {
 		return false
 	}
 	l.setBorrowed(&tx.large, tx.large.count+1)
 	l.sentBulk()
 	tx.batch = append(tx.batch, verbs.SendWR{Op: verbs.OpSend, Buf: b.Bytes()[:HeaderSize+n], Region: b.Region()})
-	l.seal(&tx.batch[len(tx.batch)-1], 0, offset, op{large: b})
+	l.seal(&tx.batch[len(tx.batch)-1], 0, offset, &op{large: b})
 	return true
 }
 
-// seal spends a slot on a frame, and as a rule a credit, and writes its header.
-func (l *Link) seal(wr *verbs.SendWR, flags Flags, offset uint64, o op) {
-	tx, k := &l.tx, &l.kept
+// seal keeps a frame's payload, and makes the frame ready to post.
+func (l *Link) seal(wr *verbs.SendWR, flags Flags, offset uint64, o *op) {
 	if l.rx.shrink {
 		flags, l.rx.shrink = flags|flagShrink, false
 	}
-	header{flags, l.credits.send(flags&flagCredit != 0), offset, l.rx.largeMap}.put(wr.Buf)
-	switch {
+	switch k, payload := &l.kept, wr.Buf[HeaderSize:]; {
+	case flags&flagCredit != 0:
 	case flags&flagProbe != 0:
-		k.keep(nil, false)
-	case flags&flagCredit == 0:
-		k.keep(wr.Buf[HeaderSize:], o.large != pool.Buffer{})
+		k.keep(nil)
+	case o.large != pool.Buffer{}:
+		k.keep(payload)
+		k.bulk = k.sent
+	case wr.Op == verbs.OpSendInline && l.tx.lasting > 0:
+		k.keep(payload)
+	default:
+		k.keepCopy(payload)
 	}
-	tx.peerLargeMap &^= 1 << (tx.next % 64)
-	tx.next++
-	if tx.padding--; tx.padding < 0 || tx.peerLargeMap == 0 {
-		tx.padding = 0
+	// Soft-iWARP may still read a buffer after a later send has completed.
+	if wr.Op == verbs.OpSendInline && flags&FlagEnd == 0 {
+		o = nil
 	}
-	// Soft-iWARP may still read a buffer after a later send has completed. A link with no READ has
-	// only completions to confirm its frames by.
-	wr.ID, o.frames = unsignalledID, k.sent
-	if o.covers = tx.slots.take(wr.Op != verbs.OpSendInline || flags&FlagEnd != 0 || !l.CanTransfer()); o.covers > 0 {
-		l.signal(wr, o)
-		if l.completionsConfirm() {
-			k.asked = k.sent
-		}
+	l.spend(wr, flags, offset, o)
+}
+
+// spend uses a slot for a frame, and as a rule a credit, and writes its header. A frame with an op
+// is signalled.
+func (l *Link) spend(wr *verbs.SendWR, flags Flags, offset uint64, o *op) {
+	tx := &l.tx
+	header{flags, l.credits.send(flags&flagCredit != 0), offset, l.rx.largeMap}.put((*[HeaderSize]byte)(wr.Buf))
+	tx.peerLargeMap &^= 1 << (l.Counters.FramesSent % MaxDepth)
+	if tx.padding > 0 {
+		tx.padding--
 	}
 	l.Counters.FramesSent++
 	race.Sending()
+	// A link with no READ has only completions to confirm its frames by.
+	wr.ID, wr.Signal = unsignalledID, false
+	if covers := tx.slots.take(o != nil || !l.CanTransfer()); covers > 0 {
+		l.signalFrame(wr, o, covers)
+	}
+}
+
+func (l *Link) signalFrame(wr *verbs.SendWR, owner *op, covers int) {
+	o := op{covers: covers, frames: l.kept.sent}
+	if owner != nil {
+		o.small, o.large = owner.small, owner.large
+	}
+	l.signal(wr, o)
+	if l.completionsConfirm() {
+		l.kept.asked = l.kept.sent
+	}
 }
 
 func (l *Link) completionsConfirm() bool { return !l.limits.IWARP || !l.CanTransfer() }

@@ -56,7 +56,7 @@ func (l *Link) Stop(mu sync.Locker) *Remains {
 	}
 	l.setBorrowed(&l.rx.large, 0)
 	l.setBorrowed(&l.tx.large, 0)
-	l.state, l.rx = stopped, receiver{held: l.rx.copyOut()}
+	l.state, l.rx = stopped, l.rx.copyOut()
 	l.tx, l.transfers, l.kept, l.reserved = sender{}, transfers{}, keeper{}, pool.Buffer{}
 	return r
 }

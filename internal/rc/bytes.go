@@ -69,26 +69,43 @@ func (p *Path) done() bool { return p.link.Stopped() && p.link.Peek() == nil }
 // Read implements path.Path.
 func (p *Path) Read(b []byte, offset uint64) (n int, err error) {
 	p.mu.Lock()
-	defer p.unlock()
+	l := p.link
+	if l.Held() == 0 && p.cause == nil && !l.Poll() && l.Held() == 0 {
+		p.unlock()
+		return 0, nil
+	}
+	// Most often there is one frame, and it is the next.
+	if f := l.Peek(); l.Held() == 1 && f.Offset == offset && len(f.Payload) > 0 && len(f.Payload) <= len(b) {
+		if n = len(f.Payload); fault.Try(b, f.Payload) {
+			l.Drop()
+			l.Flush()
+			p.check()
+			p.mu.Unlock()
+			return n, nil
+		}
+	}
+	n, err = p.readFrames(b, offset)
+	l.Flush()
+	p.unlock()
+	return n, err
+}
+
+func (p *Path) readFrames(b []byte, offset uint64) (n int, err error) {
 	p.until(func() bool { return p.frameAt(offset) != nil })
-	for f := p.frameAt(offset); f != nil; f = p.frameAt(offset + uint64(n)) {
+	for f := p.frameAt(offset); f != nil && err == nil; f = p.frameAt(offset + uint64(n)) {
+		copied := min(len(b)-n, len(f.Payload))
 		if len(f.Payload) == 0 { // which only the last frame is
 			err = io.EOF
-		}
-		if err != nil || n == len(b) {
+		} else if copied == 0 {
 			break
-		}
-		var copied int
-		if copied, err = fault.Copy(b[n:], f.Payload); err != nil {
-			break
-		}
-		if n += copied; copied == len(f.Payload) {
+		} else if !fault.Try(b[n:], f.Payload) {
+			err = fault.Err
+		} else if n += copied; copied == len(f.Payload) {
 			p.link.Drop()
 		}
 	}
 	switch {
 	case n > 0:
-		p.link.Flush()
 		return n, nil
 	case p.done():
 		return 0, path.ErrDone
@@ -129,6 +146,22 @@ func (p *Path) Write(bufs [][]byte, offset uint64) (n int, settled bool) {
 		return n != 0
 	})
 	return n, p.flush()
+}
+
+// Put implements path.Direct.
+func (p *Path) Put(b []byte, offset uint64) (sent bool) {
+	p.mu.Lock()
+	passed, before := false, fault.Arm()
+	defer func() {
+		if fault.Disarm(before); !passed {
+			fault.Confirm(recover())
+		}
+		p.check()
+		p.mu.Unlock()
+	}()
+	_, bytes := p.link.Unconfirmed()
+	sent, passed = bytes+len(b) <= p.exitable && p.link.Put(b, offset), true
+	return sent
 }
 
 // flush reports whether the frames so far are settled.

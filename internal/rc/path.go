@@ -137,6 +137,18 @@ func (p *Path) Counters() path.Counters {
 
 // unlock follows any use of the link, which may have lost it, or left work that needs watching.
 func (p *Path) unlock() {
+	p.check()
+	p.mu.Unlock()
+}
+
+// check is apart so that the calls of every message can have it inline.
+func (p *Path) check() {
+	if !p.ticking || p.link.Err() != nil {
+		p.attend()
+	}
+}
+
+func (p *Path) attend() {
 	switch {
 	case p.cause != nil:
 	case p.link.Err() != nil:
@@ -145,7 +157,6 @@ func (p *Path) unlock() {
 		p.ticking = true
 		p.tick.Start(tickClock)
 	}
-	p.mu.Unlock()
 }
 
 // poll reports whether there may be more.

@@ -93,19 +93,49 @@ const (
 func (c *Conn) read(p []byte, how patience) (n int, err error) {
 	r := &c.in
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(p) == 0 {
-		return 0, refusal(r.news.Load()&newsClosed, nil)
-	}
 	if r.trickle >= trickleReads {
 		c.letWriterOn()
 	}
-	n, err = c.await(p, how)
+	looked := r.news.Load() == 0 && r.usual() && len(p) > 0
+	if looked {
+		n, err = r.path.Read(p, r.offset)
+		r.offset += uint64(n)
+	}
+	if n == 0 {
+		n, err = c.readOn(p, how, looked && err == nil)
+	}
 	r.add(n)
-	if r.last = n; r.moved && r.instant {
+	if r.last = n; r.instant && r.moved {
 		c.noteTrickle(n < len(p))
 	}
+	r.mu.Unlock()
 	return n, err
+}
+
+// readOn is the rest of read. empty says that the path has just had nothing.
+func (c *Conn) readOn(p []byte, how patience, empty bool) (int, error) {
+	if len(p) == 0 {
+		return 0, refusal(c.in.news.Load()&newsClosed, nil)
+	}
+	if empty && !c.waitOnPath(how) {
+		return 0, nil
+	}
+	return c.await(p, how)
+}
+
+// waitOnPath reports false if the call's patience has ended.
+func (c *Conn) waitOnPath(how patience) bool {
+	r := &c.in
+	if how == mayPark {
+		r.waiter.Wait(r, c.load(&r.side, r.last >= bulkSize), r.path.Bell())
+		return true
+	}
+	return how == maySpin && r.waiter.Spin(r, c.briefLoad(&r.side, r.last >= bulkSize)) == poller.Spin
+}
+
+// usual reports whether the next bytes are the path's, and TCP has nothing to say.
+func (r *reader) usual() bool {
+	return r.moved && !r.input && r.path != nil && r.end == nil && r.err == nil && len(r.ahead) == 0
 }
 
 // AwaitInput waits until Read would not.
@@ -138,8 +168,7 @@ func (c *Conn) await(p []byte, how patience) (int, error) {
 		}
 		var n int
 		var err error
-		// While TCP has nothing to say, take would only find its way to the path.
-		usual := r.moved && !r.input && r.path != nil && r.end == nil && r.err == nil && len(p) > 0
+		usual := r.usual() && len(p) > 0
 		if usual {
 			n, err = r.path.Read(p, r.offset)
 			r.offset += uint64(n)
@@ -151,12 +180,8 @@ func (c *Conn) await(p []byte, how patience) (int, error) {
 		case n > 0:
 			return n, nil
 		case err == errAgain: //nolint:errorlint // it is never wrapped
-		case err != nil || how == mayNotWait || !r.onPath() || r.path == nil:
+		case err != nil || !r.onPath() || r.path == nil || !c.waitOnPath(how):
 			return 0, err
-		case how == mayPark:
-			r.waiter.Wait(r, c.load(&r.side, r.last >= bulkSize), r.path.Bell())
-		case r.waiter.Spin(r, c.briefLoad(&r.side, r.last >= bulkSize)) != poller.Spin:
-			return 0, nil
 		}
 	}
 }
@@ -258,7 +283,9 @@ func (c *Conn) inputFailed(err error) error {
 	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.EFAULT) {
 		return c.interrupted(&c.in.side, err)
 	}
-	c.in.end = err
+	if c.in.end = err; err != io.EOF && c.in.path != nil { // which would go on taking bytes
+		c.tell(&c.out.side, newsShut)
+	}
 	return errAgain
 }
 

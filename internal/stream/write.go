@@ -21,7 +21,7 @@ import (
 // maxRecord is the most bytes between two chances to move to a path.
 const maxRecord = 1 << 20
 
-var errShut = fmt.Errorf("%w: CloseWrite was called", syscall.EPIPE)
+var errShut = fmt.Errorf("%w: CloseWrite was called, or the connection has failed", syscall.EPIPE)
 
 type writer struct {
 	side
@@ -82,10 +82,16 @@ func (w *writer) Arm() { w.path.Arm(w.want) }
 func (c *Conn) Write(p []byte) (int, error) {
 	w := &c.out
 	w.mu.Lock()
-	if w.put(p) {
+	if w.mayPut(p) && w.direct.Put(p, w.offset) {
+		w.put(len(p))
 		w.mu.Unlock()
 		return len(p), nil
 	}
+	return c.writeAndUnlock(p)
+}
+
+func (c *Conn) writeAndUnlock(p []byte) (int, error) {
+	w := &c.out
 	defer w.mu.Unlock()
 	w.one[0], w.bufs = p, w.one[:]
 	n, err := c.write(mayPark)
@@ -93,14 +99,14 @@ func (c *Conn) Write(p []byte) (int, error) {
 	return n, err
 }
 
-// put is all that most Writes on shared memory take.
-func (w *writer) put(p []byte) bool {
-	if w.direct == nil || !w.moved || !w.trimming || w.news.Load() != 0 || len(p) == 0 || !w.direct.Put(p, w.offset) {
-		return false
-	}
-	w.offset += uint64(len(p))
-	w.add(len(p))
-	return true
+// mayPut and put are all that most small Writes on a fast path take.
+func (w *writer) mayPut(p []byte) bool {
+	return w.direct != nil && w.moved && w.trimming && w.news.Load() == 0 && len(p) > 0
+}
+
+func (w *writer) put(n int) {
+	w.offset += uint64(n)
+	w.add(n)
 }
 
 // WriteBuffers writes the slices as one Write.
@@ -121,7 +127,8 @@ func (c *Conn) writeParts(bufs [][]byte, how patience) (int, error) {
 		return 0, nil
 	}
 	defer w.mu.Unlock()
-	if len(bufs) == 1 && w.put(bufs[0]) {
+	if len(bufs) == 1 && w.mayPut(bufs[0]) && w.direct.Put(bufs[0], w.offset) {
+		w.put(len(bufs[0]))
 		return len(bufs[0]), nil
 	}
 	w.parts = append(w.parts[:0], bufs...)
