@@ -8,6 +8,8 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -67,9 +69,13 @@ type stack struct {
 	oracle bool
 	// backend replaces the provider or the pool of the test environment.
 	backend backend.Set
+	// listenControl and dialControl are the hooks for the sockets.
+	listenControl, dialControl control
 	// ctx is passed to every listen and dial.
 	ctx context.Context
 }
+
+type control = func(network, address string, c syscall.RawConn) error
 
 // A joining says when a stack's connections get their transport.
 type joining int
@@ -209,6 +215,19 @@ func onStacks(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 	})
 }
 
+// sideBySide is onStacks for a parallel test that waits for seconds. It starts all stacks at
+// once, however few processors there are.
+func sideBySide(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
+	if len(stacks) == 0 {
+		t.Skip("the transport under test is not used here")
+	}
+	var running sync.WaitGroup
+	for _, s := range stacks {
+		running.Go(func() { t.Run(s.name, func(t *testing.T) { test(t, s) }) })
+	}
+	running.Wait()
+}
+
 // inTurn is onStacks for a test that reads or changes what the whole process shares.
 func inTurn(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 	if len(stacks) == 0 {
@@ -262,27 +281,27 @@ func (s stack) anyPort() string { return net.JoinHostPort(s.host, "0") }
 // listenConfig and dialer return the stack's settings, with its provider and its
 // pool. A connection that is made without them bypasses the card model.
 func (s stack) listenConfig() *conn.ListenConfig {
-	lc := &conn.ListenConfig{Config: s.config}
+	lc := &conn.ListenConfig{Control: s.listenControl, Config: s.config}
 	testenv.Inject(lc, s.backend)
 	return lc
 }
 
 func (s stack) dialer() *conn.Dialer {
-	d := &conn.Dialer{Timeout: testenv.Patience, Config: s.config}
+	d := &conn.Dialer{Timeout: testenv.Patience, Control: s.dialControl, Config: s.config}
 	testenv.Inject(d, s.backend)
 	return d
 }
 
 func (s stack) tryListen(address string) (net.Listener, error) {
 	if s.oracle {
-		return new(net.ListenConfig).Listen(s.ctx, s.network, address)
+		return (&net.ListenConfig{Control: s.listenControl}).Listen(s.ctx, s.network, address)
 	}
 	return s.listenConfig().Listen(s.ctx, s.network, address)
 }
 
 func (s stack) dialFrom(ctx context.Context, local net.Addr, address string) (net.Conn, error) {
 	if s.oracle {
-		return (&net.Dialer{LocalAddr: local, Timeout: testenv.Patience}).DialContext(ctx, s.network, address)
+		return (&net.Dialer{LocalAddr: local, Timeout: testenv.Patience, Control: s.dialControl}).DialContext(ctx, s.network, address)
 	}
 	d := s.dialer()
 	d.LocalAddr = local

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"strings"
 	"syscall"
@@ -23,6 +24,8 @@ import (
 type switchRig struct {
 	*faultyStack
 	l acceptor
+	// from, if not nil, keeps all paths on one pair of cards.
+	from net.Addr
 }
 
 // onSwitchRigs runs test beside others, since it mostly waits.
@@ -45,7 +48,8 @@ func onSwitchRigs(t *testing.T, test func(*testing.T, *switchRig)) {
 
 func (r *switchRig) pair(t *testing.T) (client, server *conn.Conn) {
 	t.Helper()
-	client, server = r.dial(t, r.l.Addr().String()).(*conn.Conn), r.accept(t, r.l).(*conn.Conn)
+	c, err := r.dialFrom(r.ctx, r.from, r.l.Addr().String())
+	client, server = r.adopt(t, c, err).(*conn.Conn), r.accept(t, r.l).(*conn.Conn)
 	wantFastPathInUse(t, client, server)
 	return client, server
 }
@@ -58,7 +62,7 @@ var failures = map[string]func(*faulty.Endpoint){
 
 // last returns the newest endpoint of the dialer for side 0, and of the listener for side 1.
 func (r *switchRig) last(side int) *faulty.Endpoint {
-	all := r.Endpoints()
+	all := slices.DeleteFunc(r.Endpoints(), (*faulty.Endpoint).Destroyed)
 	return all[len(all)-2+side]
 }
 
@@ -89,12 +93,14 @@ func TestStreamOutlivesItsPathAndGetsAnother(t *testing.T) {
 				a, b := r.pair(t)
 				for round, piece := range []int{100 << 10, 77} {
 					data := noise(round, scaled(min(2<<20, piece*2000)))
-					// What is sent into the silence can only arrive by being sent again.
-					failing := r.last(round)
-					r.last(1 - round).Silence()
+					// What is sent after the cut can only arrive by being sent again.
+					failing, other := r.last(round), r.last(1-round)
+					other.Cut()
 					tasks := flow(a, b, data, piece)
 					time.Sleep(time.Millisecond)
 					fail(failing)
+					time.Sleep(moment)
+					other.Inject(verbs.Event{Kind: verbs.Disconnected, Err: verbs.ErrDisconnected})
 					waitAll(t, tasks...)
 					awaitSwitches(t, uint64(2*round+2), a, b)
 					wantFastPathInUse(t, a, b)
@@ -208,6 +214,7 @@ func TestDisconnectDoesNotHideAnAccessError(t *testing.T) {
 func TestDeadCardCausesNoStorm(t *testing.T) {
 	onSwitchRigs(t, func(t *testing.T, r *switchRig) {
 		const conns = 12
+		r.from = &net.TCPAddr{IP: net.ParseIP(r.host)}
 		var pairs [][2]*conn.Conn
 		for range conns {
 			a, b := r.pair(t)

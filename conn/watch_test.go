@@ -87,6 +87,7 @@ func awaitPath(t *testing.T, path conn.Transport, ends ...net.Conn) {
 // chat makes enough round trips for a connection to count as busy.
 func chat(t *testing.T, a, b net.Conn) {
 	t.Helper()
+	noError(t, errors.Join(a.SetDeadline(patience()), b.SetDeadline(patience())))
 	for range 40 {
 		wantWorking(t, a, b)
 	}
