@@ -114,6 +114,12 @@ func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address s
 	}
 	c := newConnection(tcp.(*net.TCPConn), s, nil)
 	c.tcpDialer = tcpDialer
+	if hook := tcpDialer.ControlContext; hook != nil { // which a call on the side runs too, when ctx is long over
+		values := context.WithoutCancel(ctx)
+		c.tcpDialer = &net.Dialer{LocalAddr: d.LocalAddr, Control: func(network, address string, raw syscall.RawConn) error {
+			return hook(values, network, address, raw)
+		}}
+	}
 	makeRoom(c.stream.Socket().FD())
 	if fast && s.greets {
 		_ = c.stream.Greet(wire.Greeting{Messages: s.backend.Messages, Secret: wire.NewSecret()}) // the program's first call finds a failure
@@ -125,10 +131,11 @@ func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address s
 	return c, nil
 }
 
-// withControl returns d's hook for a socket, with first before it.
-func withControl(d *net.Dialer, first func(address string, raw syscall.RawConn)) func(context.Context, string, string, syscall.RawConn) error {
+// withControl returns d's hook for a socket, with last after it.
+func withControl(d *net.Dialer, last func(address string, raw syscall.RawConn)) func(context.Context, string, string, syscall.RawConn) error {
 	return func(ctx context.Context, network, address string, raw syscall.RawConn) error {
-		switch first(address, raw); {
+		defer last(address, raw)
+		switch {
 		case d.ControlContext != nil:
 			return d.ControlContext(ctx, network, address, raw)
 		case d.Control != nil:

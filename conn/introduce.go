@@ -247,6 +247,10 @@ func (l *listener) takeCall(side *net.TCPConn, c *connection) {
 	ctx, cancel := context.WithTimeout(context.Background(), stepLimit)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = side.Close() })()
+	// The program may have asked for urgent data in line. meet finds a failure.
+	if sock.ExpectMark() == nil {
+		_, _ = sock.Read(make([]byte, 1), true)
+	}
 	if refusal := c.meet(ctx, side); refusal != 0 {
 		l.noteRefused(addrPortOf(c.remote), RDMA, refusal)
 		_ = writeVerdict(side, refusal, nil) // the dialer may be gone

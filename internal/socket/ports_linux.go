@@ -75,11 +75,12 @@ func ReservePort(ipv4 bool) (port uint16, release func(), err error) {
 }
 
 // UseReserved is for a net.Dialer's Control. The socket ends with a reset, even if its dial is
-// cancelled, and so leaves no TIME_WAIT.
+// cancelled, and so leaves no TIME_WAIT. Its first byte is never in the SYN, which has no urgent data.
 func UseReserved(raw syscall.RawConn) error {
 	return raw.Control(func(fd uintptr) {
 		_ = allowReuse(int(fd)) // or else the bind fails
 		_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT, 0)
 	})
 }
 
