@@ -57,7 +57,10 @@ func (v *visit) begin(address string, _ syscall.RawConn) {
 	if d == nil {
 		d = &dialerDesk{port: to.Port(), conns: map[ends]*connection{}, visits: map[*visit]struct{}{}}
 		if len(dialerDesks.byPort) < descriptorLimit()/64 {
-			d.desk, _ = desk.Open(wire.Dialer, d.port, d.serve) // without one, the listener's answer is TCP
+			// This thread may be in another network namespace, and the desk is for every dial.
+			var opening sync.WaitGroup
+			opening.Go(func() { d.desk, _ = desk.Open(wire.Dialer, d.port, d.serve) }) // without one, the listener's answer is TCP
+			opening.Wait()
 		}
 		dialerDesks.byPort[d.port] = d
 		time.AfterFunc(deskLinger, d.closeIfUnused)
