@@ -139,9 +139,14 @@ func (c *connection) scheduleLook() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.after(lookAfter, func() {
-		if c.greets {
+		c.mu.Lock()
+		joining := c.join != nil || c.info.Tied
+		c.mu.Unlock()
+		switch {
+		case joining:
+		case c.greets:
 			c.stream.Pump()
-		} else if c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack() {
+		case c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack():
 			c.startJoin(byQuestion)
 		}
 	})
