@@ -50,7 +50,7 @@ type Config struct {
 	CloseTimeout time.Duration
 
 	// WindowSize, from 1 KiB to 1 GiB, has the effect of [Conn.SetReadBuffer] if it is under 4 MiB.
-	// Otherwise the kernel chooses.
+	// Otherwise the kernel chooses. Less than 64 KiB counts as that.
 	WindowSize int
 
 	// RecvDepth (3 to 64) and SendDepth (1 to 64) are the queue depths to ask the

@@ -56,8 +56,12 @@ func (s *settings) configure(tcp *net.TCPConn) {
 	}
 	// A size that is set also ends the kernel's own tuning, which as a rule gets further.
 	if s.window != 0 && s.window < tunedWindow {
-		_ = tcp.SetReadBuffer(s.window)
+		_ = tcp.SetReadBuffer(max(s.window, leastWindow))
 	}
 }
 
-const tunedWindow = 4 << 20
+const (
+	// leastWindow holds a segment of loopback's. Into less, Linux sends only when a timer of 200 ms ends.
+	leastWindow = 64 << 10
+	tunedWindow = 4 << 20
+)
