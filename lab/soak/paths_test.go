@@ -10,8 +10,10 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
@@ -95,7 +97,7 @@ func (w *shakyWorld) dial(r *rand.Rand, address string) (c shakyConn, err error)
 	return c, nil
 }
 
-// breakSoon fails the newest path in a moment, perhaps after it has lost some frames.
+// breakSoon fails the path in a moment, perhaps after it has lost some frames.
 func (c shakyConn) breakSoon(r *rand.Rand) {
 	if c.device == nil {
 		if p := stream.Of(c.Conn).Path(); p != nil {
@@ -103,14 +105,15 @@ func (c shakyConn) breakSoon(r *rand.Rand) {
 		}
 		return
 	}
-	all := c.device.Endpoints()
-	ep := all[len(all)-1]
-	fail := func() { ep.Break(verbs.RetryExceeded) }
-	if r.IntN(2) == 0 {
-		ep.Silence() // which would hide the completion of a Break
-		fail = func() { ep.Inject(verbs.Event{Kind: verbs.Fatal, Err: faulty.ErrRemoved}) }
+	// The newest endpoint may be that of a question to the listener, and not the path's.
+	for _, ep := range slices.DeleteFunc(c.device.Endpoints(), (*faulty.Endpoint).Destroyed) {
+		fail := func() { ep.Break(verbs.RetryExceeded) }
+		if r.IntN(2) == 0 {
+			ep.Silence() // which would hide the completion of a Break
+			fail = func() { ep.Inject(verbs.Event{Kind: verbs.Fatal, Err: faulty.ErrRemoved}) }
+		}
+		soon(r, fail)
 	}
-	soon(r, fail)
 }
 
 // shake repeats work through up to three switches, so it ends on either path.
@@ -119,7 +122,10 @@ func (c shakyConn) shake(r *rand.Rand, work func() error) error {
 		if done%2 == 0 {
 			c.breakSoon(r)
 		}
-		for c.Info().Switches <= done {
+		for start := time.Now(); c.Info().Switches <= done; {
+			if time.Since(start) > testenv.Patience {
+				return fmt.Errorf("switch %d does not come: %+v, after %v", done+1, c.Info(), c.Fallbacks())
+			}
 			if err := work(); err != nil {
 				return fmt.Errorf("with %+v: %w", c.Info(), err)
 			}
