@@ -272,3 +272,24 @@ func TestNoPathIsSoughtAtAListenerThatHasClosed(t *testing.T) {
 		}
 	})
 }
+
+// The dialer only reads, so it has no frame whose loss would tell it.
+func TestReaderThatMissesTheDisconnectGetsAnotherPath(t *testing.T) {
+	onSwitchRigs(t, func(t *testing.T, r *switchRig) {
+		a, b := r.pair(t)
+		dialer, listener := r.last(0), r.last(1)
+		pass := func() { noError(t, errors.Join(put(b, []byte("news")), get(a, []byte("news")))) }
+		pass() // whose credits confirm the dialer's last frames
+		dialer.Cut()
+		listener.Break(verbs.RetryExceeded)
+		testenv.Eventually(t, func() error {
+			for range 100 {
+				pass()
+			}
+			if info := a.Info(); info.LastSwitch.Cause != conn.PathRestored {
+				return fmt.Errorf("the dialer has %+v", info)
+			}
+			return nil
+		})
+	})
+}

@@ -101,7 +101,17 @@ func (l *Link) Unconfirmed() (frames, bytes int) {
 // Confirm sees to it that the frames so far will be confirmed, after a Flush. Most sends ask
 // for no completion, and on iWARP one proves nothing. So this takes an empty READ.
 func (l *Link) Confirm() {
-	if k := &l.kept; max(k.asked, k.confirmed) < k.sent && !l.transfers.confirming && l.state == working && l.CanTransfer() {
+	if k := &l.kept; max(k.asked, k.confirmed) < k.sent {
+		l.Check()
+	}
+}
+
+// Checking reports whether the empty READ of Check or Confirm is still out.
+func (l *Link) Checking() bool { return l.transfers.confirming }
+
+// Check is like Confirm, even if there is nothing to confirm. So it finds a peer that has gone unheard.
+func (l *Link) Check() {
+	if k := &l.kept; k.sent > 0 && !l.transfers.confirming && l.state == working && l.CanTransfer() {
 		k.asked, l.transfers.confirming = k.sent, true
 		ts := &l.transfers
 		ts.emptyRead[0] = l.EmptyRead()

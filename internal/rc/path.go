@@ -208,7 +208,7 @@ func (p *Path) onTick() {
 	p.link.Confirm()
 	p.link.Flush()
 	frames, _ := p.link.Unconfirmed()
-	busy := frames+p.transfers > 0
+	busy := frames+p.transfers > 0 || p.link.Checking()
 	p.silent++
 	if !busy || p.completed != p.link.Counters.Completed {
 		p.silent, p.completed = 0, p.link.Counters.Completed
@@ -221,6 +221,15 @@ func (p *Path) onTick() {
 	} else if p.ticking {
 		p.tick.Start(tickClock)
 	}
+}
+
+// Check gives the watchdog something to watch. It is for a stream that is busy on TCP: the peer may
+// have lost the path while its word of that could not arrive.
+func (p *Path) Check() {
+	p.mu.Lock()
+	defer p.unlock()
+	p.link.Check()
+	p.link.Flush()
 }
 
 // Fail implements path.Path.

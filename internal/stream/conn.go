@@ -21,6 +21,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
+	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/release"
 	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -213,6 +214,9 @@ func (c *Conn) noteTCP(s *side, n int) {
 	if t.calls += 1 + n/busyBytes; t.calls >= busyCalls {
 		t.calls = 0
 		if poller.Now()-t.since < busyTime {
+			if p, ok := s.path.(*rc.Path); ok {
+				p.Check()
+			}
 			c.observer.Busy()
 		}
 	}
