@@ -36,7 +36,7 @@ var layers = [][]string{
 
 // testSupport lists the packages that exist for tests. They may import any
 // layer, and no layer may import them.
-var testSupport = []string{"internal/faulty", "internal/softqp", "internal/testenv"}
+var testSupport = []string{"internal/faulty", "internal/linktest", "internal/softqp", "internal/testenv"}
 
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{
@@ -66,6 +66,7 @@ func checkImport(file, imported string) error {
 	target, ours := strings.CutPrefix(imported, module+"/")
 	switch {
 	case !ours:
+	case pkg == "bench/count": // which runs on the software queue pair
 	case under(pkg, "bench", "examples", "prometheus"):
 		if under(target, "internal") {
 			return fmt.Errorf("%s imports %s, but may use public packages only", file, target)
@@ -138,7 +139,7 @@ func TestImportRules(t *testing.T) {
 		{"rpc/a.go", module + "/internal/pool", false},
 		{"conn/a.go", module + "/internal/testenv", false},
 		{"conn/a_test.go", module + "/internal/testenv", true},
-		{"internal/ring/a.go", module + "/internal/ibv", false},
+		{"internal/ring/a.go", module + "/internal/link", false},
 		{"internal/unlisted/a.go", module + "/internal/verbs", false},
 		{"internal/ibv/a.go", "C", true},
 		{"internal/ring/a.go", "C", false},

@@ -272,7 +272,8 @@ func (l *listener) joined(c *connection, t Transport) {
 	if c.joinedBy != 0 {
 		return
 	}
-	if c.joinedBy = t; c.counted != 0 {
+	c.joinedBy = t
+	if c.counted != 0 {
 		l.accepted[TCP]--
 		l.accepted[t]++
 	}

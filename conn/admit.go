@@ -73,7 +73,8 @@ func (l *listener) serveDesk(call *desk.Call, r desk.Request) {
 	case r.Verb == desk.Find:
 		refusal = 0
 	default:
-		if answer.Proof, refusal = c.takeRing(call, r); refusal != 0 {
+		answer.Proof, refusal = c.takeRing(call, r)
+		if refusal != 0 {
 			l.noteRefused(addrPortOf(c.remote), SHM, refusal)
 		}
 	}
@@ -91,7 +92,8 @@ func (c *connection) takeRing(call *desk.Call, r desk.Request) (proof wire.Diges
 	}
 	if direct {
 		var err error
-		if uid, err = ownerIs(call.UID, r.Dialer, r.Listener); err != nil {
+		uid, err = ownerIs(call.UID, r.Dialer, r.Listener)
+		if err != nil {
 			return proof, setup.OtherUser
 		}
 	}

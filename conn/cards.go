@@ -4,7 +4,8 @@ import (
 	"hash/maphash"
 	"net/netip"
 	"slices"
-	"sync/atomic"
+
+	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/setup"
@@ -101,7 +102,8 @@ func (l layout) equals(addrs []netip.AddrPort) (pairs []pair) {
 	}
 	sources := make([][]netip.Addr, len(addrs))
 	for i, to := range addrs {
-		if sources[i] = l.neighbours(to.Addr()); to.Addr().Is4() != l.peer.Is4() {
+		sources[i] = l.neighbours(to.Addr())
+		if to.Addr().Is4() != l.peer.Is4() {
 			sources[i] = nil
 		} else if slices.Contains(sources[i], to.Addr()) {
 			sources[i] = []netip.Addr{to.Addr()}

@@ -111,7 +111,8 @@ func (c *Conn) copyPiece(source *io.LimitedReader, file io.Reader) (int64, error
 	s := &c.c.stream
 	if file != nil {
 		if n, tried, err := s.SendFile(file, source.N); tried {
-			if source.N -= n; n == 0 && err == nil {
+			source.N -= n
+			if n == 0 && err == nil {
 				err = io.EOF
 			}
 			return n, err
@@ -141,16 +142,19 @@ func (c *Conn) copyPiece(source *io.LimitedReader, file io.Reader) (int64, error
 func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	for err == nil {
 		// An idle connection holds no buffer.
-		if err = c.c.stream.AwaitInput(); err != nil {
+		err = c.c.stream.AwaitInput()
+		if err != nil {
 			break
 		}
 		buf := scratches.Get().(*scratch)
 		var n, written int
-		if n, err = c.c.stream.Read(buf[:]); n > 0 {
+		n, err = c.c.stream.Read(buf[:])
+		if n > 0 {
 			written, err = w.Write(buf[:n])
 		}
 		scratches.Put(buf)
-		if total += int64(written); written < n && err == nil {
+		total += int64(written)
+		if written < n && err == nil {
 			err = io.ErrShortWrite
 		}
 	}

@@ -48,7 +48,8 @@ func (c *connection) introduced(ctx context.Context, why motive) (offer wire.Off
 	err = c.besideRoute().try(why, func() error {
 		ctx, cancel := stepContext(ctx, why)
 		defer cancel()
-		if offer, err = c.introduce(ctx); errors.Is(err, errOtherServer) && c.stream.Socket().HungUp() {
+		offer, err = c.introduce(ctx)
+		if errors.Is(err, errOtherServer) && c.stream.Socket().HungUp() {
 			return fmt.Errorf("%w: %w", syscall.ECONNREFUSED, stream.ErrEnded) // and its listener has taken the call along
 		}
 		return err
@@ -109,7 +110,8 @@ func (c *connection) introduce(ctx context.Context) (offer wire.Offer, err error
 	var sock socket.Socket
 	sock.Init(side)
 	magic := make([]byte, len(wire.ListenerMagic))
-	if err = sock.Mark(); err == nil {
+	err = sock.Mark()
+	if err == nil {
 		_, err = io.ReadFull(side, magic)
 	}
 	if err != nil || string(magic) != wire.ListenerMagic {

@@ -287,7 +287,8 @@ func (c *connection) awaitOffer(ctx context.Context, why motive) (offer wire.Off
 		}
 		return c.offers > seen
 	}
-	if c.stream.Pump(); has() && (len(offer.RDMA) > 0 || !offer.Early) {
+	c.stream.Pump()
+	if has() && (len(offer.RDMA) > 0 || !offer.Early) {
 		return offer, nil
 	}
 	c.mu.Lock()
@@ -296,7 +297,8 @@ func (c *connection) awaitOffer(ctx context.Context, why motive) (offer wire.Off
 	ctx, cancel := stepContext(ctx, why)
 	defer cancel()
 	c.stream.Ask()
-	switch err = c.stream.Await(ctx, has); {
+	err = c.stream.Await(ctx, has)
+	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = errNoOffer
 	case errors.Is(err, stream.ErrEnded):

@@ -40,7 +40,8 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 		offer, err = c.introduced(ctx, why)
 		// iWARP shares TCP's ports, so no listener is found beside one. A dial that demands RDMA
 		// has no use for a plain server, and can ask in band.
-		if greeted = errors.Is(err, setup.ErrIWARP) && why == byDemand; greeted {
+		greeted = errors.Is(err, setup.ErrIWARP) && why == byDemand
+		if greeted {
 			err = c.stream.Greet(wire.Greeting{Messages: c.backend.Messages, Secret: c.secret()})
 		}
 	}
@@ -109,8 +110,8 @@ func (c *connection) joinAt(ctx context.Context, why motive, from netip.Addr, to
 	ep := p.Link.Endpoint()
 	if !p.Peer.Claim.Proof.Equal(secret.Proof(wire.Listener, epoch, ep.LocalAddr(), ep.RemoteAddr())) {
 		err = errNoProof
-	} else if err = p.AwaitProbe(ctx); err != nil {
-		err = fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, err)
+	} else if cause := p.AwaitProbe(ctx); cause != nil {
+		err = fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, cause)
 	}
 	if err != nil {
 		go p.Abort()

@@ -32,7 +32,8 @@ func (c *connection) joinSHM(ctx context.Context, why motive, asked *asking) err
 	if err != nil {
 		return err
 	}
-	if err = errElsewhere; local {
+	err = errElsewhere
+	if local {
 		err = route{transport: SHM, to: c.ends.listener}.try(why, func() error { return c.callDesks(ctx, why) })
 	}
 	if err == nil || !greeted || errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, setup.ErrRefusedBySluice) && !errors.Is(err, setup.Unknown) && !errors.Is(err, setup.OtherUser) {
@@ -107,7 +108,8 @@ func (c *connection) hasAccepted(ctx context.Context, slot int) bool {
 // caller. Root may speak for anybody, as it does for a process that has dropped its privileges.
 func ownerIs(caller int, local, remote netip.AddrPort) (int, error) {
 	owner, err := socket.Owner(local, remote)
-	switch owner = desk.Mapped(owner); {
+	owner = desk.Mapped(owner)
+	switch {
 	case err != nil:
 		return 0, fmt.Errorf("%w (%w)", refusedBy(setup.Unknown), err)
 	case caller < 0 || owner < 0:

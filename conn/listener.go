@@ -155,7 +155,8 @@ func (ln *Listener) SetDeadline(t time.Time) error {
 	if l.closed {
 		return l.opError("set", net.ErrClosed)
 	}
-	if l.deadline = t; !l.borrowed {
+	l.deadline = t
+	if !l.borrowed {
 		return l.tcp.SetDeadline(t)
 	}
 	return nil

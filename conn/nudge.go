@@ -71,7 +71,8 @@ func (v *visit) begin(address string, _ syscall.RawConn) {
 func (v *visit) arrive(c *connection) {
 	dialerDesks.mu.Lock()
 	defer dialerDesks.mu.Unlock()
-	if c.desk = v.at; c.desk != nil {
+	c.desk = v.at
+	if c.desk != nil {
 		c.desk.conns[c.ends] = c
 	}
 }
@@ -79,7 +80,8 @@ func (v *visit) arrive(c *connection) {
 func (v *visit) end() {
 	dialerDesks.mu.Lock()
 	defer dialerDesks.mu.Unlock()
-	if v.ended = true; v.at != nil {
+	v.ended = true
+	if v.at != nil {
 		delete(v.at.visits, v)
 	}
 }

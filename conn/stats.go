@@ -151,7 +151,8 @@ func (c *connection) bank(next Transport) {
 	now.RegisteredBytes = 0
 	record(func() {
 		ledger.closed[a.transport].add(now.since(a.banked))
-		if a.banked, a.retired = now, next == 0; a.retired {
+		a.banked, a.retired = now, next == 0
+		if a.retired {
 			delete(ledger.open, c)
 		} else {
 			a.transport = next

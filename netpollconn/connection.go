@@ -18,8 +18,8 @@ import (
 
 type connection struct {
 	// These are first, for the alignment of their 64-bit atomics.
-	in     reader
 	intake intake
+	in     reader
 
 	net.Conn
 	stream *stream.Conn // nil unless Conn is a *conn.Conn and the source

@@ -31,7 +31,8 @@ type intake struct {
 func (c *connection) fill(n int) error {
 	c.intake.mu.Lock()
 	defer c.intake.mu.Unlock()
-	if c.collect(); c.in.buffered() < n {
+	c.collect()
+	if c.in.buffered() < n {
 		c.readLimit.start()
 	}
 	for have := c.in.buffered(); have < n; have = c.in.buffered() {
@@ -94,7 +95,8 @@ func (c *connection) receive(r *reader, want int) (full bool) {
 	n, _ := c.source.TryRead(b.mem[used:cap(b.mem)])
 	b.grow(n)
 	s.bytes = b.mem[used-len(s.bytes):]
-	if full = b.room() == 0; full {
+	full = b.room() == 0
+	if full {
 		*guess = min(2*cap(b.mem), maxGuess)
 	} else if len(b.mem) < *guess/4 {
 		*guess /= 2
@@ -129,12 +131,15 @@ func (c *connection) awaitRequest() error {
 func (c *connection) read(p []byte) (n int, err error) {
 	c.intake.mu.Lock()
 	defer c.intake.mu.Unlock()
-	if c.collect(); c.in.buffered() > 0 || len(p) == 0 {
+	c.collect()
+	if c.in.buffered() > 0 || len(p) == 0 {
 		c.in.skip(min(len(p), c.in.buffered()), func(s span) { n += copy(p[n:], s.bytes) })
 	} else {
 		c.readLimit.start()
-		if n, err = c.source.Read(p); errors.Is(err, os.ErrDeadlineExceeded) {
-			if n, _ = c.source.TryRead(p); n > 0 {
+		n, err = c.source.Read(p)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			n, _ = c.source.TryRead(p)
+			if n > 0 {
 				err = nil
 			}
 		}

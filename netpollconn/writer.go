@@ -7,7 +7,6 @@ import (
 
 	"github.com/cloudwego/netpoll"
 
-	"github.com/sluice-rdma/sluice/internal/link"
 	"github.com/sluice-rdma/sluice/internal/rc"
 )
 
@@ -76,7 +75,7 @@ func (w *writer) Malloc(n int) ([]byte, error) {
 // posted, so registered memory would save it nothing.
 func (w *writer) grow(n int) {
 	s, loans := w.conn.stream, w.conn.loans
-	if s != nil && n <= rc.FrameSize && (w.bulk || w.size+n > link.SmallSize) && loans.mayLend(toWriter) {
+	if s != nil && n <= rc.FrameSize && (w.bulk || w.size+n > rc.SmallSize) && loans.mayLend(toWriter) {
 		if registered, ok := s.NewFrame(); ok {
 			f := &sendBuffer{Frame: registered}
 			loans.add(toWriter, 1)
@@ -209,7 +208,7 @@ func (w *writer) Flush() error {
 
 // flush keeps what it could not send, as netpoll does.
 func (w *writer) flush() (err error) {
-	w.bulk = w.size > link.SmallSize
+	w.bulk = w.size > rc.SmallSize
 	if len(w.unsent) > 0 {
 		w.gathered, w.unsent = append(w.gathered, w.unsent), nil
 	}

@@ -69,7 +69,8 @@ func converse(size int) error {
 	}
 	b, err := l.Accept()
 	for i, buf := 0, make([]byte, size); err == nil; i++ {
-		if a, b, err = b, a, message(a, b, buf); i == 1000 && err == nil {
+		a, b, err = b, a, message(a, b, buf)
+		if i == 1000 && err == nil {
 			runtime.Gosched() // for a whole time slice
 			err = syscall.Tgkill(os.Getpid(), os.Getpid(), syscall.SIGSTOP)
 		}
@@ -111,7 +112,8 @@ func measure(args ...string) (tally, error) {
 	defer child.Process.Kill() //nolint:errcheck // it may have ended
 	t, counts := thread{id: child.Process.Pid}, tally{}
 	_, err := syscall.Wait4(t.id, nil, syscall.WUNTRACED, nil)
-	if err = cmp.Or(err, t.await(syscall.PtraceAttach(t.id))); err != nil {
+	err = cmp.Or(err, t.await(syscall.PtraceAttach(t.id)))
+	if err != nil {
 		return nil, fmt.Errorf("tracing a child: %w", err)
 	}
 	for i := 0; i < messages && err == nil; i++ {

@@ -62,7 +62,8 @@ func (t *thread) countMessage(counts tally) error {
 		switch name := t.function(); {
 		case strings.Contains(name, "/internal/softqp."):
 			var back uint64
-			if back, err = t.returnAddress(); err == nil {
+			back, err = t.returnAddress()
+			if err == nil {
 				err = t.runTo(back)
 			}
 		case name == "runtime.futex":

@@ -54,7 +54,8 @@ func Open(role wire.Role, port uint16, serve func(*Call, Request)) (*Desk, error
 		slot++
 		err = unix.Bind(fd, name(role, port, slot))
 	}
-	if err = cmp.Or(err, unix.Listen(fd, unix.SOMAXCONN)); err != nil {
+	err = cmp.Or(err, unix.Listen(fd, unix.SOMAXCONN))
+	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("no Unix socket for port %d, of which %d processes can have one: %w", port, Slots, err)
 	}
@@ -152,7 +153,8 @@ func Calls(role wire.Role, port uint16, first, last int) iter.Seq2[*Call, error]
 			c := newCall(fd)
 			c.Slot = slot
 			more := yield(c, nil)
-			if c.Close(); !more {
+			c.Close()
+			if !more {
 				return
 			}
 		}
@@ -171,14 +173,16 @@ func (c *Call) Close() {
 func (c *Call) Ask(ctx context.Context, r Request) (_ Answer, err error) {
 	var rights []byte
 	if r.Verb == Introduce || r.Verb == Join {
-		if c.segment, err = ring.NewSegment(); err != nil {
+		c.segment, err = ring.NewSegment()
+		if err != nil {
 			return Answer{}, err
 		}
 		rights = unix.UnixRights(c.segment)
 	}
 	defer context.AfterFunc(ctx, func() { _ = c.file.SetDeadline(time.Unix(1, 0)) })()
 	var answer [answerSize]byte
-	if err = c.send(r.encode(), rights); err == nil {
+	err = c.send(r.encode(), rights)
+	if err == nil {
 		err = c.receive(answer[:])
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {

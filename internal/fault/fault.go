@@ -40,7 +40,8 @@ func Catch(err *error, before bool) {
 func Try(dst, src []byte) (passed bool) {
 	before := Arm()
 	defer func() {
-		if Disarm(before); !passed {
+		Disarm(before)
+		if !passed {
 			Confirm(recover())
 		}
 	}()

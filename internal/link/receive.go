@@ -116,7 +116,8 @@ func (l *Link) received(c *verbs.Completion) error {
 	k := &l.kept
 	before := k.credited
 	k.credited = k.sent - uint64(l.credits.peerDepth-l.credits.available())
-	if k.confirm(k.credited); before < k.bulk {
+	k.confirm(k.credited)
+	if before < k.bulk {
 		l.releaseBulk(before)
 	}
 	return nil

@@ -143,7 +143,8 @@ func (l *Link) Put(p []byte, offset uint64) bool {
 }
 
 func (tx *sender) nextPlace() {
-	if tx.staged++; tx.staged == len(tx.staging) {
+	tx.staged++
+	if tx.staged == len(tx.staging) {
 		tx.staged = 0
 	}
 }

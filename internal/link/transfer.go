@@ -90,7 +90,8 @@ func (l *Link) startChain(t *Transfer) {
 		return
 	}
 	limit := max(1, min(ts.free, ts.depth-ts.moving, (ts.depth+1)/2))
-	for ; len(t.Work) > 0 && o.covers < limit && o.bytes < ts.maxBytes/2; o.covers++ {
+	for len(t.Work) > 0 && o.covers < limit && o.bytes < ts.maxBytes/2 {
+		o.covers++
 		rest := &t.Work[0]
 		wr := *rest
 		wr.ID = unsignalledID | uint64(wr.Op)
@@ -127,7 +128,8 @@ func (l *Link) transferred(o *op, c *verbs.Completion) {
 	}
 	l.transfers.account(o, -1)
 	t := o.transfer
-	if t.chains--; t.confirms != 0 {
+	t.chains--
+	if t.confirms != 0 {
 		l.transfers.confirming = false
 		l.kept.confirm(t.confirms)
 	}

@@ -58,7 +58,8 @@ func (w *Waiter) Spin(cond Condition, load Load) Way {
 	}
 	// Most waits of a busy connection are over before they would need a spinner's place.
 	for s.Yields == 0 && s.polls < pollsPerCheck-1 {
-		if s.polls++; cond.Ready() {
+		s.polls++
+		if cond.Ready() {
 			return w.paid()
 		}
 	}

@@ -76,7 +76,8 @@ func (p *Path) Read(b []byte, offset uint64) (n int, err error) {
 	}
 	// Most often there is one frame, and it is the next.
 	if f := l.Peek(); l.Held() == 1 && f.Offset == offset && len(f.Payload) > 0 && len(f.Payload) <= len(b) {
-		if n = len(f.Payload); fault.Try(b, f.Payload) {
+		n = len(f.Payload)
+		if fault.Try(b, f.Payload) {
 			l.Drop()
 			l.Flush()
 			p.check()
@@ -92,15 +93,18 @@ func (p *Path) Read(b []byte, offset uint64) (n int, err error) {
 
 func (p *Path) readFrames(b []byte, offset uint64) (n int, err error) {
 	p.until(func() bool { return p.frameAt(offset) != nil })
-	for f := p.frameAt(offset); f != nil && err == nil; f = p.frameAt(offset + uint64(n)) {
-		copied := min(len(b)-n, len(f.Payload))
+	for f := p.frameAt(offset); f != nil; f = p.frameAt(offset + uint64(n)) {
 		if len(f.Payload) == 0 { // which only the last frame is
 			err = io.EOF
-		} else if copied == 0 {
-			break
 		} else if !fault.Try(b[n:], f.Payload) {
 			err = fault.Err
-		} else if n += copied; copied == len(f.Payload) {
+		}
+		if err != nil || n == len(b) {
+			break
+		}
+		copied := min(len(b)-n, len(f.Payload))
+		n += copied
+		if copied == len(f.Payload) {
 			p.link.Drop()
 		}
 	}
@@ -153,7 +157,8 @@ func (p *Path) Put(b []byte, offset uint64) (sent bool) {
 	p.mu.Lock()
 	passed, before := false, fault.Arm()
 	defer func() {
-		if fault.Disarm(before); !passed {
+		fault.Disarm(before)
+		if !passed {
 			fault.Confirm(recover())
 		}
 		p.check()
@@ -197,6 +202,9 @@ func (p *Path) Leave() (again []byte, confirmed bool) {
 
 // Trim implements path.Path. The tick does that, since a reader has memory to give back too.
 func (*Path) Trim() bool { return false }
+
+// SmallSize is what a small frame holds, with its header.
+const SmallSize = link.SmallSize
 
 // FrameSize is the payload that is sure to fit a large frame.
 const FrameSize = 64 << 10

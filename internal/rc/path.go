@@ -202,7 +202,8 @@ func (p *Path) onTick() {
 		return
 	}
 	p.drain()
-	if p.ticks++; p.ticks%trimTicks == 0 || !p.trimming {
+	p.ticks++
+	if p.ticks%trimTicks == 0 || !p.trimming {
 		p.trimming = p.link.Trim()
 	}
 	p.link.Confirm()
@@ -216,7 +217,8 @@ func (p *Path) onTick() {
 	if p.silent >= silentTicks {
 		p.link.Lose(fmt.Errorf("%w: nothing was acknowledged for %v", path.ErrSilent, silentTicks*tickPeriod))
 	}
-	if p.ticking = busy || p.trimming; p.link.Err() != nil {
+	p.ticking = busy || p.trimming
+	if p.link.Err() != nil {
 		p.lose()
 	} else if p.ticking {
 		p.tick.Start(tickClock)
@@ -265,7 +267,8 @@ func (p *Path) StopWriting() { p.release() }
 func (p *Path) release() {
 	p.mu.Lock()
 	defer p.unlock()
-	if p.users--; p.users == 0 {
+	p.users--
+	if p.users == 0 {
 		p.link.Lose(net.ErrClosed)
 	}
 }

@@ -58,7 +58,8 @@ func (p *Path) Move(ctx context.Context, op verbs.Op, pieces []Piece) (err error
 	t := transfers.Get().(*transfer)
 	defer t.recycle()
 	for len(pieces) > 0 && err == nil {
-		if pieces, err = t.plan(p, op, pieces); err == nil {
+		pieces, err = t.plan(p, op, pieces)
+		if err == nil {
 			err = p.run(ctx, t)
 		}
 		err = t.finishRound(err)
@@ -108,11 +109,13 @@ func (t *transfer) plan(p *Path, op verbs.Op, pieces []Piece) (_ []Piece, err er
 		wr := verbs.SendWR{Op: op, Buf: piece.Local, RemoteAddr: piece.Addr, RemoteKey: piece.Key}
 		if last == nil || !last.Contains(wr.Buf) {
 			r, lasts := p.memory.Lasting(wr.Buf, op)
-			if last = r.Region; lasts {
+			last = r.Region
+			if lasts {
 				t.registrations = append(t.registrations, r)
 			}
 		}
-		if wr.Region = last; last != nil {
+		wr.Region = last
+		if last != nil {
 			t.work = append(t.work, wr)
 			continue
 		}
@@ -134,7 +137,8 @@ func (t *transfer) plan(p *Path, op verbs.Op, pieces []Piece) (_ []Piece, err er
 		} else if _, err := fault.Copy(wr.Buf, piece.Local); err != nil {
 			return nil, err
 		}
-		if t.work = append(t.work, wr); n < len(piece.Local) {
+		t.work = append(t.work, wr)
+		if n < len(piece.Local) {
 			piece.Local, piece.Addr = piece.Local[n:], piece.Addr+uint64(n)
 			break
 		}

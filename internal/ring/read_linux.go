@@ -25,7 +25,8 @@ func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
 	in := &r.in
 	// The peer's end is looked at first, because its last record comes before that.
 	ended, start := r.silent.Load(), in.position
-	if n, err = r.copyOut(p, offset); n > 0 {
+	n, err = r.copyOut(p, offset)
+	if n > 0 {
 		err = nil
 	}
 	if in.position != start {
@@ -57,7 +58,8 @@ func (r *Ring) copyOut(p []byte, offset uint64) (n int, err error) {
 	for in := &r.in; n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))); {
 		copied := copy(p[n:], in.rest)
 		n += copied
-		if in.rest = in.rest[copied:]; len(in.rest) == 0 {
+		in.rest = in.rest[copied:]
+		if len(in.rest) == 0 {
 			in.position = in.next
 		}
 	}

@@ -50,7 +50,8 @@ type Ring struct {
 func New(socket, segment int, dialer bool) (*Ring, error) {
 	r := &Ring{fd: socket, users: 2, changed: func() {}}
 	var err error
-	if r.segment, err = mapSegment(segment); err != nil {
+	r.segment, err = mapSegment(segment)
+	if err != nil {
 		_ = unix.Close(socket)
 		return nil, err
 	}
@@ -60,9 +61,11 @@ func New(socket, segment int, dialer bool) (*Ring, error) {
 	}
 	r.in = reader{ring: ringOf(r.segment, in), control: controlOf(r.segment, in)}
 	r.out = writer{ring: ringOf(r.segment, out), control: controlOf(r.segment, out), limit: minLimit}
-	if r.file, err = fdwatch.Open(socket, r.socketEvent, r.takeRings); err != nil {
+	r.file, err = fdwatch.Open(socket, r.socketEvent, r.takeRings)
+	if err != nil {
 		_ = unix.Close(socket)
-	} else if err = r.file.Claim(); err != nil {
+	} else if claimErr := r.file.Claim(); claimErr != nil {
+		err = claimErr
 		r.file.Close()
 	}
 	if err != nil {

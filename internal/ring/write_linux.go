@@ -55,7 +55,8 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 	}
 	size := uint32(min(want, maxRecord))
 	if w.position+size+3*headerSize > w.end {
-		if size = r.makeRoom(size); size == 0 {
+		size = r.makeRoom(size)
+		if size == 0 {
 			return 0, true
 		}
 	}

@@ -74,7 +74,8 @@ func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Pat
 	if err := cmp.Or(checkZone(remote.Addr()), checkZone(local.Addr())); err != nil {
 		return nil, err
 	}
-	if cfg.Provider, err = cfg.Open(); err != nil {
+	cfg.Provider, err = cfg.Open()
+	if err != nil {
 		return nil, err
 	}
 	d := dial{Config: cfg, local: local, remote: remote}
@@ -161,7 +162,8 @@ func (d dial) resolve(ctx context.Context) (_ verbs.Endpoint, port verbs.PortInf
 		return nil, port, err
 	}
 	port, err = ep.Port()
-	if err = d.checkPort(port, err); err != nil {
+	err = d.checkPort(port, err)
+	if err != nil {
 		setWorks(d.Provider, errors.Is(err, ErrIWARP))
 		_ = ep.Destroy()
 		return nil, port, err

@@ -89,7 +89,8 @@ func (p *Path) AwaitProbe(ctx context.Context) error {
 		case <-p.stirred:
 		case <-ctx.Done():
 		case <-time.After(pause):
-			if pause *= 2; p.Dialer {
+			pause *= 2
+			if p.Dialer {
 				l.Probe()
 			}
 		}

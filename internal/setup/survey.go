@@ -108,7 +108,8 @@ func (cfg *Config) portOf(ip netip.Addr) (verbs.PortInfo, bool) {
 // the best or more. A host's management port often speaks RoCE too, and should get no share of the load.
 func Fastest(cfg Config, ips []netip.Addr) []netip.Addr {
 	var err error
-	if cfg.Provider, err = cfg.Open(); err != nil {
+	cfg.Provider, err = cfg.Open()
+	if err != nil {
 		return nil
 	}
 	rates, best := map[netip.Addr]int64{}, int64(0)

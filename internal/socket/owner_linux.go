@@ -40,7 +40,8 @@ func Owner(local, remote netip.AddrPort) (uid int, err error) {
 		return 0, errNoSocket
 	case owned:
 	case state == stateEstablished || state == stateSynReceived:
-		if answer, err = lookUp(fd, local, netip.AddrPortFrom(remote.Addr(), 0)); err != nil {
+		answer, err = lookUp(fd, local, netip.AddrPortFrom(remote.Addr(), 0))
+		if err != nil {
 			return 0, err
 		}
 	default:

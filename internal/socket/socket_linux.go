@@ -122,7 +122,8 @@ func (s *Socket) read(p []byte) (int, error) {
 	}
 	n, _, errno := unix.Syscall(unix.SYS_READV, uintptr(s.fd), uintptr(unsafe.Pointer(&vectors[0])), uintptr(len(vectors)))
 	clear(vectors)
-	if s.in.vectors = vectors[:0]; errno != 0 {
+	s.in.vectors = vectors[:0]
+	if errno != 0 {
 		return result(0, nil, errno)
 	}
 	return result(int(n), nil, nil)
@@ -262,7 +263,8 @@ func poll(fd uintptr, event int16) int16 {
 func (s *Socket) Drained() (drained bool) {
 	err := s.control(func(fd int) error {
 		queued, _ := unix.IoctlGetUint32(fd, unix.SIOCOUTQ)
-		if drained = queued == 0; !drained {
+		drained = queued == 0
+		if !drained {
 			unsent, _ := unix.IoctlGetUint32(fd, unix.SIOCOUTQNSD)
 			segment, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG)
 			drained = unsent == 0 && int(queued) <= segment || poll(uintptr(fd), 0) != 0
@@ -302,7 +304,8 @@ func (w *Watch) Set(s *Socket, input, end bool, f func(hangup bool)) (err error)
 		return nil
 	}
 	if !w.on {
-		if w.watch, err = fdwatch.Start(s.fd, f); err != nil {
+		w.watch, err = fdwatch.Start(s.fd, f)
+		if err != nil {
 			return err
 		}
 		w.on = true

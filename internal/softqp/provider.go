@@ -107,7 +107,8 @@ func (p *Provider) deliver() {
 		handler := n.endpoint.handler
 		var listening verbs.ListenHandler
 		if n.listener != nil {
-			if listening = n.listener.handler; listening == nil {
+			listening = n.listener.handler
+			if listening == nil {
 				n.endpoint.refuse(nil, errNoListener)
 			}
 		}

@@ -62,7 +62,8 @@ func (c *Conn) tendOutput(writing bool) {
 		}
 	}
 	if news&newsTrim != 0 && w.path != nil {
-		if w.trimming = w.path.Trim(); w.trimming {
+		w.trimming = w.path.Trim()
+		if w.trimming {
 			w.trim.Start(trimClock)
 		}
 	}
@@ -86,7 +87,8 @@ func (c *Conn) releaseReplay() {
 		if c.sock.HungUp() {
 			return
 		}
-		if quiet++; !c.sock.Idle() {
+		quiet++
+		if !c.sock.Idle() {
 			quiet = 0
 		}
 	}
@@ -185,7 +187,7 @@ func (c *Conn) frameOutput(how patience) bool {
 	if start < w.markAfter {
 		return false
 	}
-	for d := time.Duration(0); !c.sock.Drained(); pause(&d) {
+	for d := time.Duration(0); !c.sock.Drained(); d = pause(d) {
 		if how != mayPark {
 			return false
 		}
@@ -376,9 +378,10 @@ var ErrEnded = errors.New("the peer has closed the connection")
 
 // Await handles records until done, although the program may not be reading.
 func (c *Conn) Await(ctx context.Context, done func() bool) error {
-	for d := time.Duration(0); ; pause(&d) {
+	for d := time.Duration(0); ; d = pause(d) {
 		hungUp := c.sock.HungUp()
-		switch c.Pump(); {
+		c.Pump()
+		switch {
 		case done():
 			return nil
 		case ctx.Err() != nil:

@@ -26,7 +26,8 @@ func (c *Conn) SetLinger(sec int) error {
 	if c.closed {
 		return net.ErrClosed
 	}
-	if c.linger = time.Duration(sec) * time.Second; sec < 0 {
+	c.linger = time.Duration(sec) * time.Second
+	if sec < 0 {
 		c.linger = c.cfg.CloseTimeout
 	}
 	return socket.Cause(c.sock.TCP.SetLinger(sec))
@@ -109,7 +110,7 @@ func (c *Conn) finish(timeout time.Duration, end bool) error {
 	w.moved, w.finished = false, true
 
 	start := time.Now()
-	for d := time.Duration(0); c.flush(false) == nil && len(w.pending) > 0; pause(&d) {
+	for d := time.Duration(0); c.flush(false) == nil && len(w.pending) > 0; d = pause(d) {
 		if d == 0 {
 			c.sock.Widen(len(w.pending))
 		}
@@ -144,7 +145,8 @@ func (c *Conn) Close() error {
 	_ = c.setWatch(c.watched, false) // which can fail only to start a watch
 	c.inputEnded()
 	for _, s := range c.sides() {
-		if s.news.Or(newsClosed); managed {
+		s.news.Or(newsClosed)
+		if managed {
 			c.timeDeadline(s)
 			c.kick(s, 0)
 		}
@@ -161,7 +163,7 @@ func (c *Conn) Close() error {
 	defer r.mu.Unlock()
 	defer c.dropPaths()
 	for d := time.Duration(0); time.Since(invited) < invitedWait && !c.hasUnread() && r.coding != framed; {
-		pause(&d)
+		d = pause(d)
 	}
 	// As on TCP, the peer learns by a reset that some of its bytes were never read.
 	unread := c.hasUnread()
@@ -175,7 +177,8 @@ func (c *Conn) Close() error {
 	case linger != 0 && err == nil && r.end == nil:
 		// The end goes first, or a record that arrives just now would put a reset in its place.
 		drained := w.offset == 0 || c.sock.Drained()
-		if _ = c.sock.TCP.CloseWrite(); !drained {
+		_ = c.sock.TCP.CloseWrite()
+		if !drained {
 			go c.outlast(linger)
 			return nil
 		}
@@ -225,7 +228,7 @@ func (c *Conn) outlast(timeout time.Duration) {
 		return unread
 	}
 	for d, start := time.Duration(0), time.Now(); !done() && time.Since(start) < timeout; {
-		pause(&d)
+		d = pause(d)
 	}
 	_ = c.sock.TCP.Close()
 }

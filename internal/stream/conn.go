@@ -151,15 +151,16 @@ func (c *Conn) tell(s *side, news uint32) {
 }
 
 // pause sleeps between two looks at something that raises no event, longer each time.
-func pause(d *time.Duration) {
-	*d = min(max(2**d, 50*time.Microsecond), 20*time.Millisecond)
-	time.Sleep(*d)
+func pause(last time.Duration) time.Duration {
+	d := min(max(2*last, 50*time.Microsecond), 20*time.Millisecond)
+	time.Sleep(d)
+	return d
 }
 
 // tend sees to it that news are acted on, by the call that has the side or else by f. It returns
 // when they have been.
 func (s *side) tend(news uint32, f func()) {
-	for d := time.Duration(0); s.news.Load()&news != 0 && s.news.Load()&newsClosed == 0; pause(&d) {
+	for d := time.Duration(0); s.news.Load()&news != 0 && s.news.Load()&newsClosed == 0; d = pause(d) {
 		if s.mu.TryLock() {
 			f()
 			s.mu.Unlock()
@@ -211,7 +212,8 @@ func (c *Conn) noteTCP(s *side, n int) {
 	if t.calls == 0 {
 		t.since = poller.Now()
 	}
-	if t.calls += 1 + n/busyBytes; t.calls >= busyCalls {
+	t.calls += 1 + n/busyBytes
+	if t.calls >= busyCalls {
 		t.calls = 0
 		if poller.Now()-t.since < busyTime {
 			if p, ok := s.path.(*rc.Path); ok {

@@ -101,7 +101,8 @@ func (c *Conn) letGo(s *side) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s.path = nil
-	if c.holders--; c.holders == 0 {
+	c.holders--
+	if c.holders == 0 {
 		c.noteEnd()
 		c.past, c.path = c.pathCounters(), nil
 	}
@@ -165,7 +166,8 @@ func (c *Conn) socketEvent(hangup bool) {
 func (c *Conn) OnInputEnd(f func()) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.onEnd = f; c.closed {
+	c.onEnd = f
+	if c.closed {
 		c.inputEnded()
 	}
 	return c.setWatch(forEnd, true)

@@ -70,7 +70,8 @@ func (c *Conn) ReadBuffers(bufs [][]byte) (total int, err error) {
 		r.more = bufs[1:]
 		n, err := c.await(bufs[0], how)
 		r.add(n)
-		if total += n; total == 0 {
+		total += n
+		if total == 0 {
 			return 0, err
 		}
 		if n != len(bufs[0]) { // it has found no more, or the kernel has gone on into the others
@@ -105,7 +106,8 @@ func (c *Conn) read(p []byte, how patience) (n int, err error) {
 		n, err = c.readOn(p, how, looked && err == nil)
 	}
 	r.add(n)
-	if r.last = n; r.instant && r.moved {
+	r.last = n
+	if r.instant && r.moved {
 		c.noteTrickle(n < len(p))
 	}
 	r.mu.Unlock()
@@ -200,7 +202,8 @@ func (r *reader) takeAhead(p []byte) (int, error) {
 		return 0, errInput
 	}
 	n, err := fault.Copy(p, r.ahead)
-	if r.ahead = r.ahead[n:]; len(r.ahead) == 0 {
+	r.ahead = r.ahead[n:]
+	if len(r.ahead) == 0 {
 		r.ahead = nil
 	}
 	return n, err
@@ -283,7 +286,8 @@ func (c *Conn) inputFailed(err error) error {
 	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.EFAULT) {
 		return c.interrupted(&c.in.side, err)
 	}
-	if c.in.end = err; err != io.EOF && c.in.path != nil { // which would go on taking bytes
+	c.in.end = err
+	if err != io.EOF && c.in.path != nil { // which would go on taking bytes
 		c.tell(&c.out.side, newsShut)
 	}
 	return errAgain

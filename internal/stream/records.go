@@ -43,7 +43,8 @@ func (c *Conn) takeRaw(p []byte, wait bool) (n int, err error) {
 			return 0, c.failInput(err)
 		}
 		var found bool
-		if ready, found = beforeMarker(buffered, r.marker); found && ready == 0 {
+		ready, found = beforeMarker(buffered, r.marker)
+		if found && ready == 0 {
 			c.sock.Discard(len(r.marker))
 			r.frame()
 			return 0, errAgain
@@ -63,7 +64,8 @@ func (c *Conn) takeRaw(p []byte, wait bool) (n int, err error) {
 	case r.coding != raw || len(p) == 0:
 		return 0, c.fill(wait)
 	}
-	if n, err = c.sock.ReadVector(p, r.more, math.MaxInt, wait); err != nil {
+	n, err = c.sock.ReadVector(p, r.more, math.MaxInt, wait)
+	if err != nil {
 		err = c.readFailed(err)
 	}
 	return n, err
@@ -125,7 +127,7 @@ func (c *Conn) takeGreeting(wait bool) error {
 		} else if fillErr == nil && (!wait || r.news.Load()&(newsClosed|newsExpired|newsShut) != 0) {
 			return errIf(wait, errAgain)
 		} else if fillErr == nil {
-			pause(&d)
+			d = pause(d)
 		}
 		g, size, err = wire.ParseGreeting(c.sock.Buffered())
 	}
@@ -193,7 +195,8 @@ func (c *Conn) takeRecord(wait bool) error {
 		c.dropDonePath() // the last record may have brought all that it still held
 	}
 	err := c.fill(wait)
-	if r.input = err != nil; !r.input && r.onPath() && (r.path != nil || r.at > r.offset) {
+	r.input = err != nil
+	if !r.input && r.onPath() && (r.path != nil || r.at > r.offset) {
 		return errAgain // to look at the path
 	}
 	return err
@@ -243,7 +246,8 @@ func (c *Conn) takeData(p []byte, wait bool) (n int, err error) {
 	case buffered == 0 && (r.left < socket.BufferSize/4 || len(p) < socket.BufferSize/4 && len(r.more) == 0):
 		return 0, c.fill(wait) // which brings the next header too
 	}
-	if n, err = c.sock.ReadVector(p[:min(len(p), r.left)], r.more, r.left, wait); err != nil {
+	n, err = c.sock.ReadVector(p[:min(len(p), r.left)], r.more, r.left, wait)
+	if err != nil {
 		return 0, c.readFailed(err)
 	}
 	r.at, r.left = r.at+uint64(n), r.left-n

@@ -144,7 +144,8 @@ func (c *Conn) write(how patience) (total int, err error) {
 	w.advance(0)
 	for err == nil {
 		if news := w.news.Load(); news != 0 {
-			if err = refusal(news, errShut); err != nil {
+			err = refusal(news, errShut)
+			if err != nil {
 				break
 			}
 			c.tendOutput(len(w.bufs) > 0)
@@ -228,26 +229,24 @@ func (c *Conn) awaitPath(want path.Want) bool {
 	w.want = want
 	load := c.briefLoad(&w.side, true)
 	if way := w.waiter.Spin(w, load); way != poller.Spin {
-		stop := c.startPatience()
-		for ; !w.Ready(); way = poller.Park {
+		c.startPatience()
+		for !w.Ready() {
 			w.waiter.Sleep(way, w, load, w.path.Bell())
+			way = poller.Park
 		}
-		stop()
+		w.impatience.Stop()
+		w.news.And(^uint32(newsImpatient))
 	}
 	return w.path.Ready(want, 0)
 }
 
 // startPatience has newsImpatient come in time. If that comes late, it costs one detour by TCP.
-func (c *Conn) startPatience() (stop func()) {
+func (c *Conn) startPatience() {
 	w := &c.out
 	if w.impatience == nil {
 		w.impatience = time.AfterFunc(w.traits.Patience, func() { c.tell(&w.side, newsImpatient) })
 	} else {
 		w.impatience.Reset(w.traits.Patience)
-	}
-	return func() {
-		w.impatience.Stop()
-		w.news.And(^uint32(newsImpatient))
 	}
 }
 
@@ -359,7 +358,8 @@ func (c *Conn) flush(wait bool) error {
 	for len(w.pending) > 0 {
 		w.vector = append(w.vector[:0], w.pending)
 		n, err := c.sock.Write(w.vector, wait)
-		if w.vector[0] = nil; err != nil {
+		w.vector[0] = nil
+		if err != nil {
 			return c.outputFailed(err)
 		}
 		if n == 0 {
@@ -383,7 +383,7 @@ func (c *Conn) flushSoon() {
 	w.flushing = true
 	go func() {
 		for d, more := time.Duration(0), true; more; {
-			pause(&d)
+			d = pause(d)
 			w.mu.Lock()
 			more = c.flush(false) == nil && len(w.pending) > 0
 			w.flushing = more
@@ -445,7 +445,8 @@ func (c *Conn) WriteFrame(f rc.Frame, n int) (int, error) {
 	}
 	w.one[0], w.bufs = f.Bytes()[:n], w.one[:]
 	n, err := c.write(mayPark)
-	if w.one[0] = nil; err == nil {
+	w.one[0] = nil
+	if err == nil {
 		f.Release()
 	}
 	return n, err
@@ -464,7 +465,8 @@ func (c *Conn) SendFile(file io.Reader, limit int64) (n int64, tried bool, err e
 	w.offset += uint64(n)
 	w.count.Add(uint64(n))
 	c.noteTCP(&w.side, int(n))
-	if err = c.interrupted(&w.side, socket.Cause(err)); err == errAgain { //nolint:errorlint // it is never wrapped
+	err = c.interrupted(&w.side, socket.Cause(err))
+	if err == errAgain { //nolint:errorlint // it is never wrapped
 		return n, n > 0, nil
 	}
 	return n, true, err
