@@ -224,7 +224,7 @@ func TestMessageWaitsForTheEndOfALostWrite(t *testing.T) {
 
 func TestOneRegionServesManyClients(t *testing.T) {
 	clients := 1000
-	if testenv.InVM() || race.Enabled {
+	if testenv.InVM() || testenv.Modelled() || race.Enabled {
 		clients = 20
 	}
 	on, data := onRDMA(t), pattern(1<<20)

@@ -69,6 +69,10 @@ func (q *QP) checkSize(size int) error {
 //
 // A message that was sent reaches the peer unless the connection is lost.
 func (q *QP) Send(ctx context.Context, p []byte) error {
+	if ctx.Err() == nil && message.Of(q).Put(p) {
+		runtime.KeepAlive(q)
+		return nil
+	}
 	_, err := q.SendBatch(ctx, [][]byte{p})
 	return err
 }

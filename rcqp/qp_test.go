@@ -550,3 +550,40 @@ func TestCloseWaitsForABegunMessage(t *testing.T) {
 		wantError(t, err, syscall.ECONNRESET)
 	})
 }
+
+// Small messages take a shorter way on shared memory, beside all else that writes.
+func TestSmallMessagesKeepTheirPlace(t *testing.T) {
+	everywhere(t, func(t *testing.T, on fabric) {
+		const senders = 3
+		a, b := on.pair(t, cm.Config{MaxMessageSize: 1000, WindowSize: 16 << 10})
+		ctx, each, data := patient(t), scaled(3000), pattern(5000)
+		_, r := expose(t, a, data)
+		sent := together(senders+1, func(sender int) (err error) {
+			for i := 0; i < each && err == nil; i++ {
+				m := binary.LittleEndian.AppendUint32(nil, uint32(sender*each+i))
+				switch {
+				case sender == senders && i%50 == 0:
+					err = read(ctx, b, r, 0, data)
+				case sender == senders:
+				case i%100 == 0:
+					err = a.Send(ctx, bytes.Repeat(m, 250))
+				default:
+					err = a.Send(ctx, m)
+				}
+			}
+			return err
+		})
+		var next [senders]int
+		for range senders * each {
+			m, err := b.Recv(ctx)
+			noError(t, err)
+			n := int(binary.LittleEndian.Uint32(m.Bytes()))
+			if n%each != next[n/each] {
+				t.Fatalf("sender %d's message %d came in place of %d", n/each, n%each, next[n/each])
+			}
+			next[n/each]++
+		}
+		noError(t, sent())
+		wantAlive(t, a, b)
+	})
+}

@@ -296,7 +296,7 @@ func TestBatchesDoNotAllocateForEachBlock(t *testing.T) {
 		t.Skip("the race detector and the card models allocate")
 	}
 	everywhere(t, func(t *testing.T, on fabric) {
-		const count, block, limit = 256, 1 << 10, 8
+		const count, block, limit = 256, 4 << 10, 4 // for a goroutine that answers on TCP, or a context's hook
 		a, b := on.bare().pair(t, cm.Config{})
 		ctx := patient(t)
 		_, r := exposeWritable(t, a, make([]byte, count*block))

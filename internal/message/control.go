@@ -42,8 +42,8 @@ const (
 	maxQueued = 16 << 20
 )
 
-// control starts a frame for post.
-func control(what byte) []byte { return append(make([]byte, PrefixSize, 32), what) }
+// control starts a frame for post. It needs mu until then.
+func (c *Conn) control(what byte) []byte { return append(c.scratch[:PrefixSize], what) }
 
 // The status of a transfer that the owner's library has served.
 const (

@@ -75,6 +75,11 @@ type Conn struct {
 	sending, writing turn
 	sent             uint64
 	out              output
+	// quick says that Put may stand in for both turns with the stream's lock. small counts the Sends in a
+	// row of one small message, and packed is Put's frame.
+	quick  atomic.Bool
+	small  int
+	packed [PrefixSize + maxSmall]byte
 	// unusual says that err is set, Close has been called, or controls are waiting.
 	unusual atomic.Bool
 	// in belongs to the goroutine that has the reader's role.
@@ -99,6 +104,7 @@ type Conn struct {
 	// controls are frames to send, and flushing says that a goroutine does that.
 	controls []byte
 	flushing bool
+	scratch  [32]byte
 
 	owning
 	requesting

@@ -398,6 +398,6 @@ func (c *Conn) Receive(ctx context.Context, limit int, deliver func(i int, m Buf
 func (c *Conn) grant() {
 	if window := uint64(c.Own.Window); c.received-c.consumed <= window/2 && c.consumed+window > c.promised {
 		c.promised, c.needed = c.consumed+window, false
-		c.post(le.AppendUint64(control(ctlGrant), c.promised))
+		c.post(le.AppendUint64(c.control(ctlGrant), c.promised))
 	}
 }

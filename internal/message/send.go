@@ -31,6 +31,26 @@ const packSize = 16 << 10
 
 var packs = sync.Pool{New: func() any { return new([packSize]byte) }}
 
+// quickAfter is how many small messages in a row make Put worth a try.
+const quickAfter = 4
+
+// Put sends a small message if nothing is in its way, and otherwise reports false. On shared memory,
+// taking the two turns would cost more than the rest of a Send.
+func (c *Conn) Put(m []byte) (sent bool) {
+	if len(m) > min(maxSmall, c.maxSize) || !c.quick.Load() || !c.stream.TryHold() {
+		return false
+	}
+	frame := c.packed[:PrefixSize+len(m)]
+	if c.quick.Load() && c.sending.free() && c.writing.free() && !c.unusual.Load() && c.sent+uint64(len(frame)) <= c.granted.Load() {
+		le.PutUint32(frame, prefix(kindMessage, len(m)))
+		if sent = fault.Try(frame[PrefixSize:], m) && c.stream.Put(frame); sent {
+			c.sent += uint64(len(frame))
+		}
+	}
+	c.stream.Unhold()
+	return sent
+}
+
 // Send sends messages that are within MaxMessageSize, each whole or not at all, and
 // returns how many.
 func (c *Conn) Send(ctx context.Context, messages [][]byte) (sent int, err error) {
@@ -49,6 +69,11 @@ func (c *Conn) Send(ctx context.Context, messages [][]byte) (sent int, err error
 			sent += n
 		}
 	}
+	if c.small++; len(messages) != 1 || len(messages[0]) > maxSmall {
+		c.small = 0
+	} else if c.small >= quickAfter {
+		c.quick.Store(true)
+	}
 	return sent, err
 }
 
@@ -56,7 +81,20 @@ func (c *Conn) beginSending(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return c.sending.take(ctx)
+	if err := c.sending.take(ctx); err != nil || !c.quick.Load() {
+		return err
+	}
+	// A Put may still be under way. With the writing turn, nothing else holds the stream for long.
+	if err := c.writing.take(ctx); err != nil {
+		c.sending.give()
+		return err
+	}
+	c.stream.Hold()
+	c.quick.Store(false)
+	c.stream.Unhold()
+	c.writing.give()
+	c.small = 0
+	return nil
 }
 
 func (c *Conn) sendOne(ctx context.Context, m []byte) error {
@@ -147,7 +185,7 @@ func (c *Conn) reserve(ctx context.Context, size int) error {
 		for granted := c.granted.Load(); err == nil && end > granted; granted = c.granted.Load() {
 			if c.askedAt != granted {
 				c.askedAt = granted
-				c.post(control(ctlNeed))
+				c.post(c.control(ctlNeed))
 			}
 			if err = c.await(ctx, func() bool { return c.granted.Load() != granted }); err == io.EOF {
 				err = errPeerClosed

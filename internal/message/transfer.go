@@ -58,6 +58,8 @@ type Batch struct {
 	used   []*keys
 	frame  []byte
 	bufs   [][]byte
+	// spare is a request that the Conn no longer knows.
+	spare *request
 }
 
 var batches = sync.Pool{New: func() any { return new(Batch) }}
@@ -110,7 +112,7 @@ func (c *Conn) Transfer(ctx context.Context, writes bool, b *Batch) error {
 		c.mu.Lock()
 		c.releaseKeys(b)
 		if writes && err != nil && p.Err() != nil {
-			c.post(le.AppendUint32(control(ctlFence), p.Epoch()))
+			c.post(le.AppendUint32(c.control(ctlFence), p.Epoch()))
 		}
 		if err == nil || ctx.Err() != nil || errors.Is(err, remote.ErrStillInUse) || errors.Is(err, syscall.EFAULT) {
 			return err
@@ -174,7 +176,7 @@ func (c *Conn) useKeys(b *Batch) *rc.Path {
 func (c *Conn) releaseKeys(b *Batch) {
 	for _, k := range b.used {
 		if k.users--; k.users == 0 && k.revoked {
-			c.post(le.AppendUint64(control(ctlRevoked), k.id))
+			c.post(le.AppendUint64(c.control(ctlRevoked), k.id))
 		}
 	}
 }
@@ -206,7 +208,7 @@ func (c *Conn) revokeArrived(id uint64) {
 		k.revoked, c.segments = true, c.segments-len(k.segments)
 	}
 	if k == nil || k.users == 0 {
-		c.post(le.AppendUint64(control(ctlRevoked), id))
+		c.post(le.AppendUint64(c.control(ctlRevoked), id))
 	}
 }
 
@@ -221,7 +223,11 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 	for c.lastTag++; c.requests[c.lastTag] != nil; {
 		c.lastTag++
 	}
-	tag, r := c.lastTag, &request{writes: writes}
+	tag, r := c.lastTag, b.spare
+	if b.spare = nil; r == nil {
+		r = new(request)
+	}
+	*r = request{writes: writes}
 	frame := le.AppendUint32(append(b.frame[:0], 0, 0, 0, 0, ctlRead), tag)
 	clear(b.bufs)
 	b.bufs = b.bufs[:0]
@@ -257,25 +263,28 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 	case !sent:
 		delete(c.requests, tag)
 	case err != nil:
-		c.post(le.AppendUint32(control(ctlAbandon), tag))
+		c.post(le.AppendUint32(c.control(ctlAbandon), tag))
 	default:
 		err = c.await(ctx, func() bool { return r.done })
 	}
 	if c.drop(&r.target, err); err == nil {
+		b.spare = r
 		return cmp.Or(r.answer, r.err)
 	}
 	if sent && !r.done {
 		if r.abandoned = true; r.writes {
 			c.abandoned++
 		}
-		// The peer must be able to get rid of its answer.
-		go func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			_ = c.await(context.Background(), func() bool { return r.done }) // or else nothing more comes
-		}()
+		go c.outwait(r)
 	}
 	return c.transferError(err)
+}
+
+// outwait lets the peer get rid of its answer to a request that was given up.
+func (c *Conn) outwait(r *request) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_ = c.await(context.Background(), func() bool { return r.done }) // or else nothing more comes
 }
 
 func (c *Conn) doneArrived(tag uint32, status byte) error {

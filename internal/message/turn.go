@@ -18,6 +18,8 @@ type turn struct {
 func (t *turn) init()     { t.passed = make(chan struct{}, 1) }
 func (t *turn) try() bool { return t.users.CompareAndSwap(0, 1) }
 
+func (t *turn) free() bool { return t.users.Load() == 0 }
+
 func (t *turn) take(ctx context.Context) error {
 	if t.users.Inc() == 1 {
 		return nil

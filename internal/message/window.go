@@ -122,7 +122,7 @@ func (w *Window) makeKeys(ctx context.Context, p *rc.Path) {
 		return
 	}
 	w.keyed = p
-	frame := le.AppendUint32(le.AppendUint64(control(ctlKeys), w.id), p.Epoch())
+	var keys []byte
 	for segment := range slices.Chunk(w.mem, 1<<segmentShift) {
 		source, err := p.Memory().Source(segment, w.writable, c.TrustPeers)
 		var e *rc.Exposure
@@ -134,11 +134,12 @@ func (w *Window) makeKeys(ctx context.Context, p *rc.Path) {
 			return
 		}
 		w.exposures = append(w.exposures, e)
-		frame = le.AppendUint32(le.AppendUint64(frame, e.Addr), e.Key)
+		keys = le.AppendUint32(le.AppendUint64(keys, e.Addr), e.Key)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.post(frame) // ahead of any message that names the window
+	// They go ahead of any message that names the window.
+	c.post(append(le.AppendUint32(le.AppendUint64(c.control(ctlKeys), w.id), p.Epoch()), keys...))
 }
 
 // keyOn makes p the path that a fence waits for, and reports false if it has ended.
@@ -191,7 +192,7 @@ func (w *Window) Close() error {
 	var err error
 	if w.keyed.Err() == nil {
 		c.revoking[w.id] = struct{}{}
-		c.post(le.AppendUint64(control(ctlRevoke), w.id))
+		c.post(le.AppendUint64(c.control(ctlRevoke), w.id))
 		err = c.await(ctx, func() bool {
 			_, waiting := c.revoking[w.id]
 			return !waiting || w.keyed.Err() != nil
@@ -325,7 +326,7 @@ func (c *Conn) endWrite(s *served) {
 }
 
 func (c *Conn) postDone(s *served) {
-	c.post(append(le.AppendUint32(control(ctlDone), s.tag), statusOf(s.err)))
+	c.post(append(le.AppendUint32(c.control(ctlDone), s.tag), statusOf(s.err)))
 	s.recycle()
 }
 
