@@ -3,7 +3,7 @@ PACKAGES := $(MODULES:%=./%/...)
 PACKAGES := $(PACKAGES:././%=./%)
 
 # These start first, so that the others fill the time in which they wait.
-SLOWEST := ./conn ./rpc ./bench
+SLOWEST := ./conn ./rpc ./internal/stream ./bench
 
 # These narrow a run: make test-rdma PKG=./conn RUN=Deadline FABRICS=rxe
 PKG ?= $(SLOWEST) $(PACKAGES)
@@ -11,7 +11,7 @@ RUN ?=
 FABRICS ?= rxe siw
 # Flags for the benchmark: make bench ARGS='-workloads rtt -rounds 9'
 ARGS ?=
-# A revision to benchmark beside the working tree: make bench-rdma AGAINST=d2044ca
+# A revision to benchmark beside the working tree: make bench-rdma AGAINST=3693507
 AGAINST ?=
 # Where the benchmark finds UCX, or installs it.
 UCX ?= build/ucx
@@ -27,7 +27,7 @@ GOBIN_DIR = $(or $(shell go env GOBIN),$(firstword $(subst :, ,$(shell go env GO
 # Set LINT to use a copy of that version that is installed already.
 LINT ?= $(GOBIN_DIR)/golangci-lint
 
-.PHONY: test test-race test-plain test-devices test-nethttp fuzz soak soak-rdma test-rdma test-rdma-core test-cross lint lint-tool bench bench-rdma
+.PHONY: test test-race test-plain test-devices test-nethttp fuzz soak soak-rdma test-rdma test-rdma-core test-cross lint lint-tool bench bench-count bench-rdma
 
 test:
 	@$(MAKE) --no-print-directory -k -j 2 test-race test-plain
@@ -35,28 +35,33 @@ test:
 # These compute on one goroutine, so the race detector would only slow them.
 SEQUENTIAL := TestAlignedFields|TestAlignedRules|TestCreditRuleInEveryState|TestEveryOrderOfASwitch
 
+# These make namespaces. All others run without privilege, as a user's program does.
+PRIVILEGED := InAnotherNamespace|TestUnmappedUserIsUnknown|Quota
+UNPRIVILEGED := $(CURDIR)/lab/unprivileged
+
 # The tag spares Hertz, in the examples, the long compilation of its own JSON library.
 # GORACE spares each process a second's pause at its exit. make lint runs vet.
 test-race:
 	GORACE="atexit_sleep_ms=0 $$GORACE" go test -race -tags stdjson -vet=off -p $(JOBS) -parallel $(JOBS) \
-		-run "$$RUN" -skip '$(SEQUENTIAL)' $(PKG)
+		-exec "$(UNPRIVILEGED)" -run "$$RUN" -skip '$(SEQUENTIAL)|$(PRIVILEGED)' $(PKG)
 
 # The race detector allocates, so tests that count allocations run without it.
 test-plain:
-	go test -vet=off -run 'Alloc|$(SEQUENTIAL)' ./rpc . ./conn ./mempool ./rcqp ./internal/link ./internal/poller ./internal/stream
+	go test -vet=off -run 'Alloc|$(SEQUENTIAL)|$(PRIVILEGED)|TestCountHas' ./rpc . ./conn ./mempool ./rcqp \
+		./internal/link ./internal/poller ./internal/softqp ./internal/stream ./bench/...
 
-# These suites on shm, behind a model of each family of cards. A model allocates, and
+# These suites on the software queue pair, behind a model of each family of cards. A model allocates, and
 # has a READ depth of its own.
 DEVICE_SUITES := conn rpc rcqp cm
 DEVICES ?= mlx5 irdma bnxt_re erdma cxgb4 mana
 test-devices:
 	go test -c -vet=off -ldflags=-w -o build/ $(DEVICE_SUITES:%=./%)
 	printf '%s\n' $(foreach s,$(DEVICE_SUITES),$(DEVICES:%=% $(s))) | xargs -n 2 -P 10 sh -c \
-		'cd $$1 && SLUICE_TEST_DEVICE=$$0 ../build/$$1.test -test.short -test.parallel $(JOBS) -test.skip "Alloc|DepthIsNever" -test.run "$$RUN" && echo "ok   $$0 $$1" || { echo "FAIL $$0 $$1"; exit 1; }'
+		'cd $$1 && SLUICE_TEST_DEVICE=$$0 ../lab/unprivileged ../build/$$1.test -test.short -test.parallel $(JOBS) -test.skip "Alloc|DepthIsNever" -test.run "$$RUN" && echo "ok   $$0 $$1" || { echo "FAIL $$0 $$1"; exit 1; }'
 
 # net/http's own tests, with Sluice's listeners and dialers.
 test-nethttp:
-	go run ./lab/nethttp -run "$$RUN"
+	go run ./lab/nethttp -exec "$(UNPRIVILEGED)" -run "$$RUN"
 
 fuzz:
 	grep -ro --include='*_test.go' '^func Fuzz\w*' . | sed 's|/[^/]*:func | |' | \
@@ -101,6 +106,10 @@ $(UCX):
 
 bench: | $(UCX)
 	go run ./bench -ucx $(UCX) $(if $(AGAINST),-against $(AGAINST)) $(ARGS)
+
+# The library's instructions for one message on RDMA.
+bench-count:
+	go run ./bench/count
 
 bench-rdma: | $(UCX)
 	go build -o build/bench ./bench

@@ -122,11 +122,10 @@ func TestFrozenPeerLives(t *testing.T) {
 	})
 }
 
-// dropEveryPacket makes a socket as silent as a firewall would.
+// dropEveryPacket makes a socket as silent as a firewall would, and needs no privilege.
 func dropEveryPacket(_, _ string, raw syscall.RawConn) (err error) {
-	program := &unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET}}
 	return errors.Join(raw.Control(func(fd uintptr) {
-		err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, program)
+		err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_MINTTL, 255)
 	}), err)
 }
 
@@ -144,7 +143,7 @@ func TestConnectionEndsWhenTCPDoes(t *testing.T) {
 }
 
 func TestFirewallKeepsEveryNetworkOut(t *testing.T) {
-	t.Setenv("GODEBUG", "multipathtcp=0") // such a listener takes no filter
+	t.Setenv("GODEBUG", "multipathtcp=0") // such a listener takes no least TTL
 	onStacks(t, append(tcpStacks(), joinedStacks()...), func(t *testing.T, s stack) {
 		s.listenControl = dropEveryPacket
 		l := s.listen(t)
