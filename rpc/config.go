@@ -86,7 +86,10 @@ type ServerConfig struct {
 	// MaxMemory is the memory of all connections for requests, replies and streams' messages. A
 	// call waits for room for a large request, and for a reply like its method's last. What cannot
 	// wait and finds no room fails with [ResourceExhausted]: a small call or message, or a larger
-	// reply than that. While memory is short, a client that holds some has an eighth of StallTimeout.
+	// reply than that. A client that holds memory while that is short has an eighth of StallTimeout.
+	//
+	// Until a method has answered once, only one of its calls runs for each 8 MiB, and at least 16.
+	// The others wait for that answer, for an eighth of StallTimeout at most.
 	//
 	// The default is an eighth of what the process may use, by its control group, GOMEMLIMIT or the
 	// host, and at most 1 GiB. The least is 1 MiB. One body at a time may be larger.

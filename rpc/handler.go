@@ -34,6 +34,12 @@ type handler struct {
 	buffers func(context.Context, *Request) (Response, error)
 	stream  func(context.Context, *Stream) error
 	debt    atomic.Int32
+
+	// known says that a call has shown how large the replies are, and then shown is closed. untried
+	// counts the calls before that.
+	known   atomic.Bool
+	shown   chan struct{}
+	untried atomic.Int32
 }
 
 // took records how long one call ran. It writes only on a change, because all

@@ -202,6 +202,9 @@ func (s *service) session(t testing.TB, addr net.Addr) *serverSession {
 // markQuick makes the next call of method run on the read loop, however slow the machine is.
 func (s *service) markQuick(method string) { (*s.handlers.Load())[method].debt.Store(0) }
 
+// markKnown lets any number of calls of method run before the first has answered.
+func (s *service) markKnown(method string) { (*s.handlers.Load())[method].show() }
+
 // isQuick reports whether the next call of method may run on the read loop.
 func (s *service) isQuick(method string) bool {
 	return (*s.handlers.Load())[method].debt.Load() <= 0
@@ -241,6 +244,7 @@ func (s *service) gate(method string) *gate {
 			return nil, ctx.Err()
 		}
 	})
+	s.markKnown(method)
 	return g
 }
 

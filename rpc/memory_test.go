@@ -82,6 +82,7 @@ func (s *service) reserving(n int64) *gate {
 		}
 		return wait(ctx, req)
 	})
+	s.markKnown("reserve")
 	return g
 }
 
@@ -198,6 +199,7 @@ func TestUnreadRepliesAreBounded(t *testing.T) {
 			<-backEnd
 			return make([]byte, size), nil
 		})
+		s.markKnown("get")
 		for range clients {
 			c := s.frozenClient(t)
 			for range calls {
@@ -224,6 +226,43 @@ func TestUnreadRepliesAreBounded(t *testing.T) {
 		}
 		elapse(3 * time.Minute)
 		wantMemory(t, s, 0, 0)
+	})
+}
+
+func TestFirstCallsOfAMethodShowHowManyMayRun(t *testing.T) {
+	const calls = 4 * leastUntried
+	inBubble(t, ServerConfig{MaxMemory: 8 * mib}, func(t *testing.T, s *service) {
+		var runs atomic.Int32
+		all := make(chan struct{})
+		s.HandleFunc("barrier", func(context.Context, []byte) ([]byte, error) {
+			if runs.Inc() == calls {
+				close(all)
+			}
+			<-all
+			return nil, nil
+		})
+		s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) {
+			<-time.After(time.Second)
+			return make([]byte, 200*kib), nil
+		})
+		c := s.client(t, nil)
+		// All these replies at once would not fit, and all those calls must run at once.
+		for _, method := range []string{"get", "barrier"} {
+			var ends []<-chan error
+			for range calls {
+				ends = append(ends, start(func() error {
+					_, err := c.Call(t.Context(), method, nil)
+					return err
+				}))
+			}
+			synctest.Wait()
+			if n := runs.Load(); n > leastUntried {
+				t.Errorf("%d calls run", n)
+			}
+			for _, end := range ends {
+				must(t, <-end)
+			}
+		}
 	})
 }
 

@@ -1,6 +1,9 @@
 package rpc
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // Reserve waits until the server has room for n more bytes for the call that a handler's ctx
 // belongs to, and holds that room until the handler returns. The reply then takes its place.
@@ -66,7 +69,39 @@ func (c *serverCall) tryAdmit() bool {
 	return need == 0 || c.holding().try(need)
 }
 
+// Until a method has answered once, the server runs only as many of its calls as it would have
+// room for with replies of firstGuess, and at least leastUntried.
+const (
+	firstGuess   = 8 << 20
+	leastUntried = 16
+)
+
+// awaitFirstReply gives up early, since the calls that run may be waiting for this one.
+func (c *serverCall) awaitFirstReply(ctx context.Context) {
+	patience := c.s.cfg.StallTimeout / 8
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
+	c.remote.dropPush()
+	select {
+	case <-c.handler.shown:
+	case <-c.Done():
+	case <-time.After(patience):
+		c.handler.show()
+	}
+}
+
+func (h *handler) show() {
+	if !h.known.Load() && !h.known.Swap(true) {
+		close(h.shown)
+	}
+}
+
+// admit waits for the room that the call needs.
 func (c *serverCall) admit(ctx context.Context) (err *Error) {
+	if h := c.handler; !h.known.Load() && int64(h.untried.Inc()) > max(leastUntried, c.s.share.memory.limit/firstGuess) {
+		c.awaitFirstReply(ctx)
+	}
 	if !c.tryAdmit() {
 		c.remote.dropPush()
 		err = c.holding().await(ctx, c.need())

@@ -71,6 +71,7 @@ func (s *Server) handle(h *handler) {
 		delete(handlers, h.method)
 	} else {
 		h.debt.Store(firstDebt)
+		h.shown = make(chan struct{})
 		handlers[h.method] = h
 	}
 	s.handlers.Store(&handlers)
