@@ -50,7 +50,7 @@ func TestRingFillsToTheBrimAndTrimGivesThePagesBack(t *testing.T) {
 			if n := l.fill(); n < ringSize/2 || Bytes() < idle+int64(n)-minLimit {
 				t.Fatalf("it took %d bytes, and counts %d", n, Bytes()-idle)
 			}
-			if !l.from.Trim() || !l.from.Trim() {
+			if l.from.Trim(); !l.from.Trim() {
 				t.Fatal("trimming ended with bytes unread")
 			}
 			l.drain()

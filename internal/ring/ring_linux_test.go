@@ -117,6 +117,8 @@ func TestRingKeepsBytesThroughWrapsAndTrims(t *testing.T) {
 		for range 5000 {
 			size := 1 + r.IntN(1<<r.IntN(17))
 			switch action := r.IntN(1000); {
+			case action < 100:
+				l.from.Ready(path.Room, 0) // which may wrap, with no record behind that
 			case action < 500:
 				if room := l.from.Ready(path.Room, 0); l.write(size) == 0 && (room || l.read == l.sent) {
 					t.Fatalf("seed %d: no room, with %d bytes unread", seed, l.sent-l.read)

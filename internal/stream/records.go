@@ -291,8 +291,8 @@ func (c *Conn) readAheadTo(limit int) {
 	c.tendInput()
 	r.input = true
 	for steps := 0; steps < maxSteps && len(r.ahead) < limit; steps++ {
-		switch _, err := c.take(nil, false); err { //nolint:errorlint // neither is ever wrapped
-		case errAgain:
+		switch _, err := c.take(nil, false); err {
+		case errAgain: //nolint:errorlint // neither is ever wrapped
 		case errInput:
 			if r.moved && limit == maxAhead { // no record is behind these
 				return
