@@ -45,7 +45,7 @@ func thisBuild() build {
 func describeBuild(info *debug.BuildInfo) build {
 	b := build{
 		Version: cmp.Or(info.Main.Version, "(devel)"), Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH,
-		Wire: wireVersions{Connection: wire.Version, RPC: 1},
+		Wire: wireVersions{Connection: wire.Version, RPC: 2},
 	}
 	for _, s := range info.Settings {
 		switch s.Key {

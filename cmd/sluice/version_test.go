@@ -23,5 +23,5 @@ func TestVersion(t *testing.T) {
 }
 
 func TestRPCVersionIsTheDocumentedOne(t *testing.T) {
-	expectInFile(t, "../../docs/protocol.md", fmt.Sprintf("| Newest version: %d |", thisBuild().Wire.RPC))
+	expectInFile(t, "../../docs/protocol.md", fmt.Sprintf("| Version: %d |", thisBuild().Wire.RPC))
 }
