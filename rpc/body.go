@@ -2,7 +2,9 @@ package rpc
 
 import (
 	"context"
+	"strings"
 	"time"
+	"unsafe"
 
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/vector"
@@ -120,7 +122,7 @@ func (b *remoteBody) fetchAll(ctx context.Context) (body []byte, err *Error) {
 		if b.size <= n+n/4 { // a small rest would cost a copy of all that came before
 			n = b.size
 		}
-		grown := make([]byte, n)
+		grown := unzeroed(int(n))
 		copy(grown, body)
 		body = grown
 		if err := b.fetch(ctx, have, [][]byte{body[have:]}, n-have); err != nil {
@@ -131,4 +133,13 @@ func (b *remoteBody) fetchAll(ctx context.Context) (body []byte, err *Error) {
 		b.s.delivered.Store(b.size)
 	}
 	return body, nil
+}
+
+// unzeroed is make for a slice that is filled whole before anybody sees it. Zeroing would take as long
+// as that. A strings.Builder is the one way to skip it.
+func unzeroed(n int) []byte {
+	var b strings.Builder
+	b.Grow(n)
+	b.WriteByte(0)
+	return unsafe.Slice(unsafe.StringData(b.String()), n)
 }

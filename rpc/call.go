@@ -36,6 +36,8 @@ type call struct {
 	err    *Error
 	// counted says that the session's woken counts this caller, who must call Done.
 	counted bool
+	// readByCaller says that the caller has read the answer itself, so that answered gets nothing.
+	readByCaller bool
 }
 
 var calls = sync.Pool{New: func() any { return new(call) }}
@@ -123,7 +125,7 @@ func (s *clientSession) check(ctx context.Context, m *message) *Error {
 
 // call makes one call. taken says whether it got as far as the connection.
 func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Error) {
-	c.reply, c.body, c.source, c.remote, c.err = Reply{}, nil, nil, nil, nil
+	c.reply, c.body, c.source, c.remote, c.err, c.readByCaller = Reply{}, nil, nil, nil, nil, false
 	var m message
 	m.name, m.header, m.metadata = c.name, c.request.Header, appendMetadata(nil, outgoingMetadata(ctx))
 	m.size = vector.Size(c.request.Body)
@@ -154,7 +156,7 @@ func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Err
 	if c.source != nil {
 		c.source.serve()
 	}
-	answered := s.awaitAnswer(ctx, id, c)
+	answered := c.readByCaller || s.awaitAnswer(ctx, id, c)
 	if !answered {
 		return true, interrupted(ctx)
 	}
@@ -170,7 +172,7 @@ func (s *clientSession) call(ctx context.Context, c *call) (taken bool, err *Err
 // withdraw undoes admit for a call that was not sent.
 func (s *clientSession) withdraw(id uint64, c *call) {
 	s.mu.Lock()
-	sl := s.slots[id]
+	sl, _ := s.slots.get(id)
 	if sl.call != nil {
 		s.free(id, sl)
 	}
@@ -208,7 +210,7 @@ func (s *clientSession) admit(ctx context.Context, sl slot) (id uint64, isReader
 		return 0, false, err
 	}
 	s.lastID++
-	s.slots[s.lastID] = sl
+	s.slots.add(s.lastID, sl)
 	if sl.stream != nil {
 		sl.stream.id = s.lastID
 		s.addStream(sl.stream)
@@ -251,18 +253,18 @@ func (s *clientSession) awaitAnswer(ctx context.Context, id uint64, c *call) boo
 func (s *clientSession) abandon(ctx context.Context, id uint64) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sl := s.slots[id]
+	sl, _ := s.slots.get(id)
 	if sl.call == nil {
 		return false
 	}
 	sl.call = nil
-	s.slots[id] = sl
+	s.slots.replace(id, sl)
 	// Under the lock, so that the server hears of it before the slot's next call.
 	s.out.send(kindEnd, endFlags(ctx), id)
 	return true
 }
 
-func (s *clientSession) replyArrived(f frame) error {
+func (s *clientSession) replyArrived(f frame, own *call) error {
 	var m message
 	err := m.parse(f, s.cfg.MaxHeaderSize)
 	if err != nil {
@@ -270,7 +272,7 @@ func (s *clientSession) replyArrived(f frame) error {
 	}
 	deferred := f.flags&flagDeferred != 0
 	s.mu.Lock()
-	sl, ok := s.slots[f.id]
+	sl, ok := s.slots.get(f.id)
 	if !ok || sl.pulling {
 		s.mu.Unlock()
 		return violation("it answered a call that was not open")
@@ -284,7 +286,7 @@ func (s *clientSession) replyArrived(f frame) error {
 		c.remote = s.newRemoteBody(f.id, m.size, f.flags)
 	}
 	if (c != nil || sl.stream != nil) && deferred {
-		s.slots[f.id] = slot{places: sl.places, pulling: true}
+		s.slots.replace(f.id, slot{places: sl.places, pulling: true})
 	} else {
 		// The session may drain and end now, which must not hide how the stream ended.
 		delete(s.streams, f.id)
@@ -301,6 +303,10 @@ func (s *clientSession) replyArrived(f frame) error {
 	err = s.takeReply(c, f.flags, &m)
 	if err != nil {
 		c.err = unavailable(err)
+	}
+	if c == own {
+		c.readByCaller = true
+		return err
 	}
 	c.counted = true
 	s.woken.Add(1)
@@ -349,7 +355,7 @@ func (s *clientSession) fetchReply(ctx context.Context, id uint64, c *call) (err
 func (s *clientSession) finish(id uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if sl, ok := s.slots[id]; ok {
+	if sl, ok := s.slots.get(id); ok {
 		s.out.send(kindEnd, 0, id)
 		s.free(id, sl)
 	}

@@ -33,7 +33,7 @@ type clientSession struct {
 	readLoopFunc func()
 
 	// The session's mu guards the fields below.
-	slots                    map[uint64]slot
+	slots                    table[slot]
 	callPlaces, streamPlaces places
 	// pushes has the methods whose large requests the server wants pushed.
 	pushes map[string]bool
@@ -47,7 +47,7 @@ type clientSession struct {
 
 func newClientSession(c net.Conn, client *Client) *clientSession {
 	s := &clientSession{
-		client: client, slots: map[uint64]slot{}, pushes: map[string]bool{}, readerTaken: true,
+		client: client, pushes: map[string]bool{}, readerTaken: true,
 		handshakeDone: make(chan struct{}),
 	}
 	s.callPlaces.setting, s.streamPlaces.setting = "the server's MaxCalls", "the server's MaxStreams"
@@ -124,8 +124,8 @@ func (s *clientSession) awaitHandshake(ctx context.Context) *Error {
 var errNeedsLoop = errors.New("the next frame is for the read loop")
 
 // dispatch handles the frames that are buffered, and returns how many it did. A body's frames can
-// make it wait, so unless it is on the read loop, it leaves those with errNeedsLoop.
-func (s *clientSession) dispatch(onLoop bool) (n int, err error) {
+// make it wait, so a caller that reads for its own call leaves those, with errNeedsLoop.
+func (s *clientSession) dispatch(own *call) (n int, err error) {
 	for {
 		var f frame
 		ok, err := s.in.next(&f)
@@ -133,8 +133,8 @@ func (s *clientSession) dispatch(onLoop bool) (n int, err error) {
 		case !ok:
 			return n, err
 		case f.kind == kindReply:
-			err = s.replyArrived(f)
-		case !onLoop && (f.kind == kindBytes || f.kind == kindData):
+			err = s.replyArrived(f, own)
+		case own != nil && (f.kind == kindBytes || f.kind == kindData):
 			s.in.start -= s.in.need
 			return n, errNeedsLoop
 		case f.kind == kindGoAway:
@@ -154,7 +154,7 @@ func (s *clientSession) dispatch(onLoop bool) (n int, err error) {
 func (s *clientSession) readLoop() {
 	read := s.conn.Read
 	for {
-		n, err := s.dispatch(true)
+		n, err := s.dispatch(nil)
 		if err == nil && n > 0 && s.stream != nil {
 			hot := s.hot()
 			if hot {
@@ -212,7 +212,7 @@ func (s *clientSession) readOwnReply(c *call) {
 	for range fills {
 		n, err := s.in.fill(s.stream.ReadPolling)
 		if err == nil {
-			_, err = s.dispatch(false)
+			_, err = s.dispatch(c)
 		}
 		if err == errNeedsLoop { //nolint:errorlint // it is never wrapped
 			go s.readLoopFunc()
@@ -222,7 +222,7 @@ func (s *clientSession) readOwnReply(c *call) {
 			s.readFailed(err)
 			return
 		}
-		if n == 0 || len(c.answered) > 0 {
+		if n == 0 || c.readByCaller {
 			break
 		}
 	}
@@ -237,7 +237,7 @@ func (s *clientSession) readOwnReply(c *call) {
 func (s *clientSession) releaseReaderRole() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.slots) > 0 {
+	if s.slots.len > 0 {
 		return false
 	}
 	s.readerTaken = false
@@ -267,7 +267,7 @@ func (s *clientSession) onTick() {
 
 // free ends a slot. The caller holds mu.
 func (s *clientSession) free(id uint64, sl slot) {
-	delete(s.slots, id)
+	s.slots.remove(id)
 	sl.places.give()
 	s.closeIfDrained()
 }
@@ -282,7 +282,7 @@ func (s *clientSession) goAwayArrived() {
 }
 
 func (s *clientSession) closeIfDrained() {
-	if s.retired == errDraining && len(s.slots) == 0 {
+	if s.retired == errDraining && s.slots.len == 0 {
 		go func() {
 			s.out.awaitWritten()
 			s.fail(errDraining.cause)
@@ -294,12 +294,12 @@ func (s *clientSession) failCalls() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.retire(s.err)
-	for id, sl := range s.slots {
-		delete(s.slots, id)
+	for sl := range s.slots.values {
 		if sl.call != nil {
 			sl.call.err = s.err
 			sl.call.answered <- struct{}{}
 		}
 	}
+	s.slots = table[slot]{}
 	go s.client.forget(s)
 }

@@ -114,7 +114,7 @@ func (s *clientSession) endStream(ctx context.Context, st *Stream) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.streams, st.id)
-	sl, open := s.slots[st.id]
+	sl, open := s.slots.get(st.id)
 	if !open {
 		return
 	}
@@ -123,7 +123,7 @@ func (s *clientSession) endStream(ctx context.Context, st *Stream) {
 		s.free(st.id, sl)
 	} else {
 		sl.stream = nil
-		s.slots[st.id] = sl
+		s.slots.replace(st.id, sl)
 	}
 }
 

@@ -23,6 +23,7 @@ const (
 	firstDebt   = 16
 	mostDebt    = int32(2 * tickPeriod / inlineGain)
 	mostSavings = mostDebt / 2
+	timedEvery  = 7
 )
 
 type handler struct {
@@ -117,7 +118,12 @@ func (c *serverCall) run(resume func() bool) {
 		c.finish(c.refusal, flagNotRun, false)
 		return
 	}
-	start := time.Since(epoch)
+	// Two looks at the clock are much of a quick call, so a method with all its savings gets few.
+	var start time.Duration
+	timed := c.remote == nil && c.stream == nil && (c.handler.debt.Load() > -mostSavings || resume == nil || c.s.inlined.Load()%timedEvery == 0)
+	if timed {
+		start = time.Since(epoch)
+	}
 	returned := false
 	defer func() {
 		if !returned { // runtime.Goexit
@@ -126,7 +132,7 @@ func (c *serverCall) run(resume func() bool) {
 	}()
 	err := c.intercept()
 	returned = true
-	if c.remote == nil && c.stream == nil {
+	if timed {
 		c.handler.took(time.Since(epoch) - start)
 	}
 	onLoop := resume != nil && resume()

@@ -7,8 +7,8 @@ import (
 	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
-// finish replies, and waits until the reply's memory is free. With hold, the
-// reply is small and the read loop will send it.
+// finish replies, and waits until the reply's memory is free. hold says that the caller is the read
+// loop, and that the reply is small and has room.
 func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	s := c.s
 	defer s.running.Done()
@@ -67,17 +67,26 @@ func (c *serverCall) status(err error) message {
 // reply sends one that ends the call.
 func (c *serverCall) reply(flags frameFlags, m *message, hold bool) {
 	s := c.s
-	// The slot is kept meanwhile, so a client that does not read cannot add calls.
-	if !hold {
-		s.awaitReplyTurn()
-		defer s.replyTurn.Unlock()
+	if hold {
+		// The read loop takes no further call meanwhile, so the slot can end after the client has its reply.
+		c.send(flags, m, len(s.in.buffered()) > 0)
+		s.mu.Lock()
+		s.release(c)
+		s.mu.Unlock()
+		return
 	}
+	// The slot is kept meanwhile, so a client that does not read cannot add calls.
+	s.awaitReplyTurn()
+	defer s.replyTurn.Unlock()
 	s.mu.Lock()
 	s.release(c)
-	failed := s.err != nil
 	s.mu.Unlock()
-	// Otherwise the caller could hear "canceled" just before the connection closes.
-	if !failed && s.sendMessage(kindReply, flags, c.id, m, c.response.Body, hold) != nil {
+	c.send(flags, m, false)
+}
+
+func (c *serverCall) send(flags frameFlags, m *message, hold bool) {
+	// After a failure, the caller could hear "canceled" just before the connection closes.
+	if s := c.s; s.life.Err() == nil && s.sendMessage(kindReply, flags, c.id, m, c.response.Body, hold) != nil {
 		s.sendStatus(kindReply, flagFault, c.id, c.status(errFault))
 	}
 }

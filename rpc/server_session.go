@@ -44,13 +44,15 @@ type serverSession struct {
 	running  sync.WaitGroup
 	finished chan struct{}
 
+	// spare is for the next call, and belongs to the goroutine with the reader role.
+	spare *serverCall
 	// watching says that a Tick is due.
 	watching atomic.Bool
 	// onLoop is the handler that last ran on the read loop.
 	onLoop atomic.Pointer[handler]
 
 	// The session's mu guards these. calls has the streams too, of which there are openStreams.
-	calls                   map[uint64]*serverCall
+	calls                   table[*serverCall]
 	openStreams             int
 	arrivals                arrivals
 	handshakeDone, draining bool
@@ -58,7 +60,7 @@ type serverSession struct {
 }
 
 func newServerSession(c net.Conn, server *Server) *serverSession {
-	s := &serverSession{server: server, calls: map[uint64]*serverCall{}, finished: make(chan struct{})}
+	s := &serverSession{server: server, finished: make(chan struct{})}
 	s.share, s.arrivals.memory = &share{memory: server.memory, limit: server.cfg.MaxBytesInFlight, transit: s.progress.Load}, server.memory
 	s.tick.Func = s.onTick
 	s.init(c, &server.cfg.Config, &server.stats, server.clock, s.cancelCalls)
@@ -86,6 +88,7 @@ func (s *serverSession) readLoop() {
 		case !ok:
 			s.out.flush()
 			s.yieldToWoken()
+			s.prepareCall()
 			_, err = s.in.fill(read)
 		case f.kind == kindCall:
 			c, err = s.callArrived(f)
@@ -157,14 +160,23 @@ func (s *serverSession) onTick() {
 	}
 }
 
+// prepareCall does what it can for the next call, at best while the client is still busy.
+func (s *serverSession) prepareCall() {
+	if s.spare == nil {
+		s.spare = serverCalls.Get().(*serverCall)
+		s.spare.callContext = &callContext{s: s}
+	}
+}
+
 func (s *serverSession) callArrived(f frame) (*serverCall, error) {
 	var m message
 	err := m.parse(f, s.cfg.MaxHeaderSize)
 	if err != nil {
 		return nil, err
 	}
-	c := serverCalls.Get().(*serverCall)
-	c.callContext, c.id, c.handler = &callContext{s: s}, f.id, (*s.server.handlers.Load())[string(m.name)]
+	s.prepareCall()
+	c := s.spare
+	s.spare, c.id, c.handler = nil, f.id, (*s.server.handlers.Load())[string(m.name)]
 	c.size, c.cost = m.size, costOf(m.headerSize(), m.size)
 	deferred := f.flags&flagDeferred != 0
 	c.sizes.request.Store(m.size)
@@ -205,14 +217,15 @@ func (s *serverSession) callArrived(f frame) (*serverCall, error) {
 func (s *serverSession) open(c *serverCall, flags frameFlags) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	_, reused := s.calls.get(c.id)
 	switch cfg := &s.server.cfg; {
 	case s.err != nil:
 		return s.err
-	case s.calls[c.id] != nil || c.id&messageSource != 0:
+	case reused || c.id&messageSource != 0:
 		return violation("it used the id of an open call")
 	case c.stream != nil && s.openStreams >= cfg.MaxStreams:
 		return violation("it has more streams open than it was allowed")
-	case c.stream == nil && len(s.calls)-s.openStreams >= cfg.MaxCalls:
+	case c.stream == nil && s.calls.len-s.openStreams >= cfg.MaxCalls:
 		return violation("it has more calls in flight than it was allowed")
 	case s.draining:
 		c.refusal = errDraining
@@ -224,7 +237,7 @@ func (s *serverSession) open(c *serverCall, flags frameFlags) error {
 	} else if flags&flagDeferred != 0 {
 		c.remote = s.newRemoteBody(c.id, c.size, flags)
 	}
-	s.calls[c.id] = c
+	s.calls.add(c.id, c)
 	if c.stream != nil {
 		s.openStreams++
 		s.addStream(c.stream)
@@ -246,7 +259,7 @@ func (s *serverSession) awaitReplyTurn() {
 
 // release ends a call's slot. The caller holds mu.
 func (s *serverSession) release(c *serverCall) {
-	delete(s.calls, c.id)
+	s.calls.remove(c.id)
 	if c.stream != nil {
 		s.openStreams--
 		delete(s.streams, c.id)
@@ -260,7 +273,7 @@ func (s *serverSession) release(c *serverCall) {
 func (s *serverSession) endArrived(f frame) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c := s.calls[f.id]
+	c, _ := s.calls.get(f.id)
 	if c == nil || c.ended {
 		return // it crossed the reply
 	}
@@ -290,7 +303,7 @@ func (s *serverSession) drain() {
 }
 
 func (s *serverSession) closeIfDrained() {
-	if !s.draining || len(s.calls) > 0 || s.grace != nil || s.err != nil {
+	if !s.draining || s.calls.len > 0 || s.grace != nil || s.err != nil {
 		return
 	}
 	s.grace = time.AfterFunc(drainGrace, func() {
@@ -303,7 +316,7 @@ func (s *serverSession) closeIfDrained() {
 func (s *serverSession) cancelCalls() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, c := range s.calls {
+	for c := range s.calls.values {
 		c.cancel()
 	}
 	if s.grace != nil {

@@ -129,13 +129,13 @@ func wantNothingHeld(t *testing.T, s *service, c *Client) {
 	testenv.Eventually(t, func() error {
 		client := c.current.Load()
 		client.mu.Lock()
-		held := int64(len(client.slots) + len(client.streams) + len(client.sources) + len(client.pulls) + len(client.exposing))
+		held := int64(client.slots.len + len(client.streams) + len(client.sources) + len(client.pulls) + len(client.exposing))
 		client.mu.Unlock()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for ss := range s.sessions {
 			ss.mu.Lock()
-			held += int64(len(ss.calls)+len(ss.streams)+len(ss.sources)+len(ss.pulls)+len(ss.exposing)+ss.openStreams) + ss.arrivals.held
+			held += int64(ss.calls.len+len(ss.streams)+len(ss.sources)+len(ss.pulls)+len(ss.exposing)+ss.openStreams) + ss.arrivals.held
 			ss.mu.Unlock()
 		}
 		if memory := s.memory.inUse(); held != 0 || memory != 0 {

@@ -256,6 +256,9 @@ func parseCount(b []byte, most uint32) (int, error) {
 }
 
 func appendMetadata(b []byte, md Metadata) []byte {
+	if md == nil { // even an empty range sets up an iterator
+		return b
+	}
 	for key, value := range md {
 		b = append(le.AppendUint32(b, uint32(len(key))), key...)
 		b = append(le.AppendUint32(b, uint32(len(value))), value...)

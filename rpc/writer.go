@@ -26,6 +26,8 @@ const (
 // receive as a rule, and the peer works on it while the next one fills.
 const batchSize = (2 << 10) * 7 / 8
 
+const keptBuffer = 2 << 10
+
 var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // A writer queues frames and never blocks. On Sluice's own transports a frame
@@ -49,6 +51,8 @@ type writer struct {
 	// mu guards the fields below.
 	mu  sync.Mutex
 	buf *[]byte // nil if nothing is queued
+	// kept is a small buffer from the last write, which saves a trip to the pool.
+	kept *[]byte
 	// draining says that a goroutine writes, and wanted that a body waits to be that one.
 	draining, wanted bool
 	// taken, if not nil, is closed when buf is next taken to be written, or draining ends.
@@ -80,6 +84,9 @@ func (w *writer) append(kind frameKind, flags frameFlags, id uint64, parts [][]b
 }
 
 func (w *writer) queue() []byte {
+	if w.buf == nil {
+		w.buf, w.kept = w.kept, nil
+	}
 	if w.buf == nil {
 		w.buf = writeBuffers.Get().(*[]byte)
 	}
@@ -134,6 +141,11 @@ func (w *writer) start() {
 	if stream := w.s.stream; stream != nil && !w.draining && !w.wanted {
 		b := *w.buf
 		n := stream.TryWrite(b)
+		if n == len(b) && cap(b) <= keptBuffer {
+			w.kept, *w.buf = w.buf, b[:0]
+			w.take()
+			return
+		}
 		if n == len(b) {
 			putWriteBuffer(w.take())
 			return
