@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"syscall"
@@ -179,7 +180,11 @@ func (c *connection) joinEnded(fallbacks []Fallback, err error) {
 		go c.log.Debug("sluice: joined", "local", c.local, "remote", c.remote, "transport", c.transport.String())
 		return
 	}
-	c.backOff()
+	if errors.Is(err, errCrowded) { // which is no failure. In step, the same crowd would meet again
+		c.notBefore = time.Now().Add(rand.N(firstPause))
+	} else {
+		c.backOff()
+	}
 	if c.info.Tied && (c.offer == nil || !c.offer.Closed || c.transport == SHM) {
 		c.rejoinLater()
 	}
