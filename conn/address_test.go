@@ -69,6 +69,7 @@ func TestEachDialerHasItsOwnAddress(t *testing.T) {
 
 func TestWildcardListenerServesBothFamilies(t *testing.T) {
 	onAll(t, func(t *testing.T, s stack) {
+		s.needsWildcard(t)
 		l := s.listenOn(t, ":0")
 		if ip := asTCPAddr(t, l.Addr()).IP; !ip.IsUnspecified() {
 			t.Errorf("the listener is on %v, want the unspecified address", ip)

@@ -101,6 +101,7 @@ func TestCurlReachesAListener(t *testing.T) {
 func TestTCPUsesRDMAOnListedNetworks(t *testing.T) {
 	alone(t)
 	s := rdmaStack().on("tcp")
+	s.needsWildcard(t)
 	s.config.AutoRDMANets = false
 	everything := s
 	everything.config = conn.Config{}

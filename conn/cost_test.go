@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -13,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/conn"
-	"github.com/sluice-rdma/sluice/internal/limits"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -129,15 +129,17 @@ func TestBusyConnectionJoinsInMidStream(t *testing.T) {
 
 // A port that the kernel picks at connect serves once for each destination. One that is bound does not.
 func TestDialsShareTheirPorts(t *testing.T) {
-	const ports = 16
+	const ports = 32
+	// A socket's range counts only within the host's. Listeners get the lower half of that.
+	var lowest, highest uint32
+	text, err := os.ReadFile("/proc/sys/net/ipv4/ip_local_port_range")
+	noError(t, errors.Join(err, errorOf(fmt.Sscan(string(text), &lowest, &highest))))
 	onStacks(t, append(tcpStacks(), joinedStacks()...), func(t *testing.T, s stack) {
-		// The range counts only within the host's.
-		lowest := int(limits.Number("/proc/sys/net/ipv4/ip_local_port_range", 32768)) + 1000
-		s.dialControl = setOption(unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE, int(int32(uint32(lowest+ports-1)<<16|uint32(lowest))))
+		s.dialControl = setOption(unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE, int(int32(highest<<16|(highest-ports+1))))
 		used := map[uint16]bool{}
 		for range 3 {
 			l := s.listen(t)
-			for range ports / 2 {
+			for range ports * 3 / 8 {
 				c, err := s.tryDial(l.Addr().String())
 				if errors.Is(err, syscall.ENOPROTOOPT) {
 					t.Skip("the kernel cannot narrow a socket's ports")

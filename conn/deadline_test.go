@@ -139,8 +139,9 @@ func TestTimedOutReadLeavesTheSliceAlone(t *testing.T) {
 // write counted as sent, and the rest of the chunk at which it timed out.
 func fillUntilTimeout(t *testing.T, c duplex, op string, write func([]byte) (int, error)) (sent, rest []byte) {
 	t.Helper()
+	noError(t, c.SetWriteBuffer(smallBuffer))
 	for seed := 0; ; seed++ {
-		chunk := noise(seed, 1<<20-7)
+		chunk := noise(seed, 256<<10-7)
 		scratch := bytes.Clone(chunk)
 		noError(t, c.SetWriteDeadline(time.Now().Add(2*moment)))
 		n, err := write(scratch)

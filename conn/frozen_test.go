@@ -129,14 +129,15 @@ func dropEveryPacket(_, _ string, raw syscall.RawConn) (err error) {
 	}), err)
 }
 
-// Only keep-alive can tell, and it must also wake a Read that waits on a fast path.
+// Only the kernel can tell, and it must also wake a Read that waits on a fast path.
 func TestConnectionEndsWhenTCPDoes(t *testing.T) {
 	t.Parallel()
 	sideBySide(t, append(tcpStacks(), joinedStacks()...), func(t *testing.T, s stack) {
 		a, b := s.pair(t)
 		chat(t, a, b)
 		noError(t, a.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true, Idle: time.Second, Interval: time.Second, Count: 1}))
-		noError(t, dropEveryPacket("", "", socketOf(t, a)))
+		// Keep-alive does not run while a record waits for its acknowledgement.
+		noError(t, both(setOption(unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 2000), dropEveryPacket)("", "", socketOf(t, a)))
 		wantError(t, readError(a), syscall.ETIMEDOUT)
 		wantFatal(t, firstWriteError(t, a), "write", syscall.EPIPE)
 	})

@@ -156,6 +156,7 @@ func TestImpostorAtTheDeskGetsNoClient(t *testing.T) {
 // still has the desk and the port on RDMA.
 func TestListenerThatTCPDoesNotReachGetsNoClient(t *testing.T) {
 	onStacks(t, without(choosingStacks(lazily), func(s stack) bool { return s.network != "tcp" }), func(t *testing.T, s stack) {
+		s.needsWildcard(t)
 		plain := plainTCP()
 		s.listenControl, plain.listenControl = reusePort, reusePort
 		squatter := s.listenOn(t, ":0")

@@ -5,6 +5,7 @@ package conn_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"syscall"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 func acceptError(l net.Listener) error {
@@ -145,6 +147,9 @@ func TestBacklogIsBounded(t *testing.T) {
 			for _, c := range clients {
 				wantWorking(t, c, s.accept(t, l))
 			}
+			// The refused dial's connection takes a place until the listener has seen it end.
+			wantNothingToAccept(t, l.(acceptor))
+			wantIdle(t, l)
 		}
 	})
 }
@@ -275,4 +280,15 @@ func wantNothingToAccept(t *testing.T, l acceptor) {
 	noError(t, l.SetDeadline(time.Now().Add(moment)))
 	wantTimeout(t, acceptError(l), "accept")
 	noError(t, l.SetDeadline(patience()))
+}
+
+// wantIdle waits until no handshake or connection is left in l's backlog.
+func wantIdle(t *testing.T, l net.Listener) {
+	t.Helper()
+	testenv.Eventually(t, func() error {
+		if stats := l.(*conn.Listener).Stats(); stats.Waiting != 0 {
+			return fmt.Errorf("the listener says %+v", stats)
+		}
+		return nil
+	})
 }

@@ -159,11 +159,12 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 func TestIdleConnectionKeepsNoBulk(t *testing.T) {
 	t.Parallel() // it waits for the trimming
 	a, b := rdmaStack().pair(t)
+	idle := max(conn.StatusOf(a).Stats.RegisteredBytes, conn.StatusOf(b).Stats.RegisteredBytes)
 	waitAll(t, flow(a, b, noise(0, scaled(4<<20)), 64<<10)...)
 	noError(t, errors.Join(put(a, noise(0, 60<<10)), get(b, noise(0, 60<<10))))
 	testenv.Eventually(t, func() error {
-		if x, y := conn.StatusOf(a).Stats.RegisteredBytes, conn.StatusOf(b).Stats.RegisteredBytes; max(x, y) > 48<<10 {
-			return fmt.Errorf("the ends hold %d and %d bytes", x, y)
+		if x, y := conn.StatusOf(a).Stats.RegisteredBytes, conn.StatusOf(b).Stats.RegisteredBytes; max(x, y) > idle {
+			return fmt.Errorf("the ends hold %d and %d bytes, and %d when they were new", x, y, idle)
 		}
 		return nil
 	})

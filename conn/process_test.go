@@ -188,7 +188,7 @@ func TestKilledPeerEndsBlockedCalls(t *testing.T) {
 	onStacks(t, betweenProcesses(allStacks()), func(t *testing.T, s stack) {
 		peer, c := s.startPeer(t, "idler", 1)
 		noError(t, get(c, noise(0, 1)))
-		noError(t, fillError(c))
+		noError(t, errorOf(fill(c, 64<<10)))
 		reader, writer := spawn(func() error { return readError(c) }), spawn(func() error { return writeForever(c) }).blocked(t)
 		noError(t, peer.Process.Kill())
 		wantFatal(t, writer.wait(t), "write", syscall.ECONNRESET, syscall.EPIPE)
@@ -199,15 +199,10 @@ func TestKilledPeerEndsBlockedCalls(t *testing.T) {
 	})
 }
 
-// fillError writes until the connection takes no more.
-func fillError(c duplex) error {
-	_, err := fill(c, 64<<10)
-	return err
-}
-
 // fill writes pieces of noise(0, ...) until the connection takes no more, and returns how much it took.
 func fill(c duplex, piece int) (total int, err error) {
-	for data := noise(0, 16<<20); err == nil; {
+	err = c.SetWriteBuffer(smallBuffer)
+	for data := noise(0, 4<<20); err == nil; {
 		var n int
 		if err = c.SetWriteDeadline(time.Now().Add(10 * moment)); err == nil {
 			n, err = c.Write(data[total:][:piece])

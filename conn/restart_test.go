@@ -106,9 +106,11 @@ func (s stack) wantServedFast(t *testing.T, address string) {
 }
 
 func TestRestartsUnderLoad(t *testing.T) {
+	t.Parallel() // it waits for the calls on the side that reach the other listener
 	for _, way := range []string{"Adopt", "SO_REUSEPORT"} {
 		t.Run(way, func(t *testing.T) {
-			onStacks(t, choosingStacks(asked), func(t *testing.T, s stack) {
+			t.Parallel()
+			sideBySide(t, choosingStacks(asked), func(t *testing.T, s stack) {
 				if way != "Adopt" {
 					s.listenControl = reusePort
 				}

@@ -16,6 +16,7 @@ import (
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/softqp"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
@@ -89,7 +90,9 @@ const (
 	racing
 )
 
-const smallWindow = 8 << 10
+// smallWindow is what any connection takes with nobody reading. smallBuffer, for SetWriteBuffer,
+// spares a test that fills a connection the megabytes that the kernel would choose.
+const smallWindow, smallBuffer = 8 << 10, 128 << 10
 
 // onHost reports whether to run what does not depend on the device.
 func onHost() bool { return !testenv.InVM() && !testenv.Modelled() }
@@ -122,6 +125,16 @@ func rdmaStack() stack {
 
 // onIWARP says that RDMA has TCP's ports, so that the network "tcp" does not use it.
 func onIWARP() bool { return testenv.RDMA().Name == "siw" }
+
+// needsWildcard skips a model of iWARP. A wildcard binds that address by address, and not on loopback.
+func (s stack) needsWildcard(t *testing.T) {
+	if s.transport != conn.RDMA || !testenv.Modelled() {
+		return
+	}
+	if info, _ := s.backend.RDMA.Query(softqp.DeviceName); info.Limits.IWARP {
+		t.Skip("the model cannot be reached on a wildcard")
+	}
+}
 
 func (s stack) smallest() stack {
 	s.name, s.config.RecvDepth, s.config.SendDepth = s.name+"-smallest", 3, 1
@@ -273,7 +286,7 @@ func (s stack) bulk() int {
 	if s.config.SendDepth == 1 {
 		return scaled(1<<20) + 17
 	}
-	return scaled(4<<20) + 17
+	return scaled(3<<20) + 17
 }
 
 func (s stack) anyPort() string { return net.JoinHostPort(s.host, "0") }

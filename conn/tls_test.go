@@ -48,10 +48,12 @@ func TestTLSStreamSurvivesATimeoutAndEndsInOrder(t *testing.T) {
 }
 
 func TestTLSCloseBreaksABlockedWrite(t *testing.T) {
+	zeros := make([]byte, 16<<20)
 	onAll(t, func(t *testing.T, s stack) {
 		client, server := s.tlsPair(t)
+		noError(t, client.NetConn().(duplex).SetWriteBuffer(smallBuffer))
 		// No window holds this much, so the one Write is under way when Close comes.
-		writer := spawn(func() error { return put(client, make([]byte, 32<<20)) })
+		writer := spawn(func() error { return put(client, zeros) })
 		noError(t, readError(server))
 		writer.blocked(t)
 		noError(t, client.Close())

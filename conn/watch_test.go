@@ -157,17 +157,6 @@ func awaitTransports(t *testing.T, l net.Listener, want ...conn.Transport) {
 	})
 }
 
-// wantIdle waits until no handshake or connection is left in l's backlog.
-func wantIdle(t *testing.T, l net.Listener) {
-	t.Helper()
-	testenv.Eventually(t, func() error {
-		if stats := l.(*conn.Listener).Stats(); stats.Waiting != 0 {
-			return fmt.Errorf("the listener says %+v", stats)
-		}
-		return nil
-	})
-}
-
 func awaitHung(t *testing.T, s *faultyStack) {
 	t.Helper()
 	testenv.Eventually(t, func() error {
