@@ -36,6 +36,9 @@ type Admission struct {
 	Established func(*Path)
 }
 
+// maxAnswering bounds the requests that one address handles at once.
+const maxAnswering = 1024
+
 // A binding is one bound address. It answers requests by itself, each on a goroutine of
 // its own, so that a slow one holds up no other.
 type binding struct {
@@ -50,6 +53,8 @@ type binding struct {
 	wake    chan<- struct{}
 	failure atomic.Error
 	closing chan struct{}
+	// answering counts the requests that have a goroutine.
+	answering atomic.Int32
 
 	// using orders the calls on bound.
 	using sync.Mutex
@@ -138,11 +143,15 @@ func (h *handler) Request(ep verbs.Endpoint, params verbs.ConnParams) {
 	l := (*binding)(h)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.closed {
+	switch {
+	case l.closed:
 		go l.reject(ep, refusedClosing)
-		return
+	case l.answering.Load() >= maxAnswering:
+		go l.reject(ep, Busy)
+	default:
+		l.answering.Inc()
+		go l.answer(ep, params)
 	}
-	go l.answer(ep, params)
 }
 
 func (l *binding) reject(ep verbs.Endpoint, why Refusal) { rejectWith(ep, why.encode(0)) }
@@ -162,6 +171,7 @@ func (e zonedEndpoint) LocalAddr() netip.AddrPort  { return e.local }
 func (e zonedEndpoint) RemoteAddr() netip.AddrPort { return e.remote }
 
 func (l *binding) answer(ep verbs.Endpoint, params verbs.ConnParams) {
+	defer l.answering.Dec()
 	local, peer := hostaddr.AddZones(ep.LocalAddr(), ep.RemoteAddr(), l.ip.Zone())
 	if local != ep.LocalAddr() || peer != ep.RemoteAddr() {
 		ep = zonedEndpoint{ep, local, peer}
