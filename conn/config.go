@@ -73,9 +73,9 @@ type Config struct {
 	Devices []string
 
 	// AckTimeout is how long an RDMA device waits for an acknowledgement before it sends a
-	// packet again, from 1 ms to a minute. Eight such waits in a row end the path. The
-	// default is the value of SLUICE_RDMA_ACK_TIMEOUT, such as "67ms", and without that one
-	// that suits the device.
+	// packet again, from 1 ms to a minute. Eight such waits in a row end the path, as do
+	// 3 seconds with no acknowledgement. The default is the value of SLUICE_RDMA_ACK_TIMEOUT,
+	// such as "67ms", and without that one that suits the device.
 	AckTimeout time.Duration
 
 	carrier

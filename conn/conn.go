@@ -174,7 +174,8 @@ func (c *Conn) Close() error {
 // CloseWrite ends the outgoing stream. The peer reads what was written, and then io.EOF.
 func (c *Conn) CloseWrite() error { return c.wrap("close", c.c.stream.CloseWrite()) }
 
-// CloseRead ends the incoming stream, so that Read returns io.EOF.
+// CloseRead ends the incoming stream, so that Read returns io.EOF. A connection that is plain TCP
+// then stays so.
 func (c *Conn) CloseRead() error { return c.wrap("close", c.c.stream.CloseRead()) }
 
 // SetDeadline implements [net.Conn].
