@@ -272,14 +272,18 @@ func TestCallsEndBesideAPausedPeer(t *testing.T) {
 func TestOwnerDoesNotWaitForAPausedReader(t *testing.T) {
 	everywhere(t, func(t *testing.T, on fabric) {
 		a, b := on.byLibrary(t, cm.Config{CloseTimeout: 2 * testenv.Patience})
-		data := make([]byte, 4*beyondBuffers)
+		data := make([]byte, beyondBuffers)
 		w, r := expose(t, a, data)
-		ctx, written := patient(t), counters(a).BytesWritten
+		thawOwner := freeze(t, a, b)
+		ctx, asked := patient(t), counters(b).BytesWritten
 		reader := spawn(func() error { return b.Read(ctx, make([]byte, len(data)), r, 0) })
-		awaitWritten(t, a, written)
+		awaitWritten(t, b, asked)
 		thaw := freeze(t, b, a)
+		written := counters(a).BytesWritten
+		thawOwner()
+		awaitWritten(t, a, written)
 		await(t, "full buffers", func() bool {
-			written := counters(a).BytesWritten
+			written = counters(a).BytesWritten
 			time.Sleep(200 * time.Millisecond)
 			return counters(a).BytesWritten == written
 		})

@@ -132,32 +132,39 @@ func snapshot(bufs [][]byte) (err error) {
 	return nil
 }
 
-// sendBytes sends the bytes of a transfer in frames, and uses up bufs.
-func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, bufs [][]byte) error {
-	for bufs = vector.Skip(bufs, 0); len(bufs) > 0; {
-		err := ctx.Err()
-		if err == nil {
+// sendBytes sends the bytes of a transfer in frames, and uses up bufs. The control frame lead goes in one write
+// with the first, and done with the last, since on TCP each write may cost the peer a wake-up. begun says that
+// lead has gone, and a nil error that done has too.
+func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, lead []byte, bufs [][]byte, done []byte) (begun bool, err error) {
+	out := &c.out
+	for more := true; more && err == nil; lead = nil {
+		if err = ctx.Err(); err == nil {
 			err = c.beginFrame(ctx)
 		}
 		if err != nil {
-			return err
+			break
 		}
-		out := &c.out
-		first := len(out.bufs) + 1
-		out.bufs = vector.Take(append(out.bufs, out.head[:]), bufs, maxChunk)
+		out.bufs = append(out.bufs, lead, out.head[:])
+		first := len(out.bufs)
+		out.bufs = vector.Take(out.bufs, bufs, maxChunk)
 		size := int(vector.Size(out.bufs[first:]))
 		le.PutUint32(out.head[:], prefix(k, size))
 		le.PutUint32(out.head[PrefixSize:], tag)
 		if k == kindWriteData { // stopServing interrupts the other kind, and so leaves a sender its hook
 			out.hook.set(ctx)
-		} else if err := snapshot(out.bufs[first:]); err != nil {
+		} else if err = snapshot(out.bufs[first:]); err != nil {
 			c.dropFrame()
-			return err
+			break
 		}
-		if err := c.write(ctx, false); err != nil {
-			return err
+		if size == 0 {
+			out.bufs = out.bufs[:first-1]
 		}
-		bufs = vector.Skip(bufs, size)
+		if bufs = vector.Skip(bufs, size); len(bufs) == 0 {
+			out.bufs, out.ifWhole, more = append(out.bufs, done), len(done), false
+		}
+		var gone bool
+		gone, err = c.write(ctx, false)
+		begun = begun || gone
 	}
-	return nil
+	return begun, err
 }

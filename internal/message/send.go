@@ -24,6 +24,8 @@ type output struct {
 	// bufs is what is being written. It starts with controls, which were waiting for the turn.
 	bufs     [][]byte
 	controls []byte
+	// ifWhole counts the last bytes of bufs, which must not go if those before them have faulted.
+	ifWhole int
 }
 
 // packSize is how much of a batch is packed at a time, so that the peer can start on it.
@@ -141,7 +143,7 @@ func pack(b []byte, messages [][]byte) (packed []byte, count int, err error) {
 
 func (c *Conn) sendFrames(ctx context.Context, size int) error {
 	c.out.hook.set(ctx)
-	err := c.write(ctx, true)
+	_, err := c.write(ctx, true)
 	if err == nil {
 		c.sent += uint64(size)
 	}
@@ -233,7 +235,7 @@ func (c *Conn) dropFrame() {
 // write sends out.bufs, which are whole frames, all or not at all. It gives up when ctx ends or the
 // connection is closed. Frames that have begun by then are finished from a copy, and count as sent.
 // The caller sees to it that the end of ctx interrupts the stream.
-func (c *Conn) write(ctx context.Context, messages bool) error {
+func (c *Conn) write(ctx context.Context, messages bool) (gone bool, err error) {
 	var stopped error
 	left, begun, err := vector.Write(c.stream, c.out.bufs, func() error {
 		stopped = c.whyStop(ctx)
@@ -244,13 +246,13 @@ func (c *Conn) write(ctx context.Context, messages bool) error {
 		c.endFrame()
 	case stopped == nil && !errors.Is(err, syscall.EFAULT):
 		c.endFrame()
-		return c.whyBroken(err)
+		return false, c.whyBroken(err)
 	case begun:
-		return c.finishLater(left, messages, err)
+		return true, c.finishLater(left, messages, err)
 	default:
 		c.dropFrame()
 	}
-	return err
+	return err == nil, err
 }
 
 // whyBroken prefers what the reader has found, which may be why the stream was closed.
@@ -262,7 +264,7 @@ func (c *Conn) whyBroken(err error) error {
 
 func (c *Conn) endFrame() {
 	clear(c.out.bufs)
-	c.out.bufs, c.out.controls = c.out.bufs[:0], nil
+	c.out.bufs, c.out.controls, c.out.ifWhole = c.out.bufs[:0], nil, 0
 	c.writing.give()
 }
 
@@ -284,6 +286,8 @@ func (c *Conn) finishLater(bufs [][]byte, messages bool, cause error) error {
 	}
 	if err != nil && messages {
 		c.stream.Abort()
+	} else if err != nil {
+		rest = rest[:len(rest)-c.out.ifWhole]
 	}
 	go c.finish(rest, messages)
 	return err

@@ -239,24 +239,16 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 		b.bufs, r.left = append(b.bufs, at.Local), r.left+int64(len(at.Local))
 	}
 	le.PutUint32(frame, prefix(kindControl, len(frame)-PrefixSize))
+	var sources [][]byte
 	if b.frame = frame; r.writes {
-		frame[PrefixSize] = ctlWrite
+		frame[PrefixSize], sources = ctlWrite, b.bufs
 	} else {
 		r.bufs = b.bufs
 	}
 	c.requests[tag] = r
 
 	c.mu.Unlock()
-	err := c.beginFrame(ctx)
-	if err == nil {
-		c.out.bufs = append(c.out.bufs, frame)
-		c.out.hook.set(ctx)
-		err = c.write(ctx, false)
-	}
-	sent := err == nil
-	if sent && r.writes {
-		err = c.sendBytes(ctx, kindWriteData, tag, b.bufs)
-	}
+	sent, err := c.sendBytes(ctx, kindWriteData, tag, frame, sources, nil)
 	c.mu.Lock()
 
 	switch {

@@ -322,7 +322,13 @@ func (c *Conn) outlive(epoch uint32) {
 
 func (c *Conn) endWrite(s *served) {
 	delete(c.writes, s.tag)
-	c.postDone(s)
+	if c.serving && c.current == nil && c.reads.Len() == 0 { // it answers as for a read of nothing, with no further goroutine
+		clear(s.windows)
+		s.bufs, s.windows = nil, s.windows[:0]
+		c.reads.Push(s)
+	} else {
+		c.postDone(s)
+	}
 }
 
 func (c *Conn) postDone(s *served) {
@@ -344,6 +350,8 @@ func (c *Conn) serve() {
 	defer c.mu.Unlock()
 	ctx, cancel := context.WithCancel(context.Background())
 	defer func() { cancel() }()
+	done := append(le.AppendUint32(nil, prefix(kindControl, 1+controlSizes[ctlDone])), ctlDone)
+	done = slices.Grow(done, controlSizes[ctlDone])
 	for c.await(context.Background(), func() bool { return c.reads.Len() > 0 }) == nil {
 		s := c.reads.Pop()
 		if s.err == nil {
@@ -352,10 +360,13 @@ func (c *Conn) serve() {
 			}
 			c.current, c.stopCurrent = s, cancel
 			c.mu.Unlock()
-			err := c.sendBytes(ctx, kindReadData, s.tag, s.bufs)
+			_, err := c.sendBytes(ctx, kindReadData, s.tag, nil, s.bufs, append(le.AppendUint32(done, s.tag), statusOK))
 			c.mu.Lock()
 			c.current, s.err = nil, cmp.Or(s.err, err)
-			c.wake()
+			if c.wake(); err == nil {
+				s.recycle()
+				continue
+			}
 		}
 		c.postDone(s)
 	}

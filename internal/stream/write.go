@@ -18,8 +18,8 @@ import (
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
-// maxRecord is the most bytes between two chances to move to a path.
-const maxRecord = 1 << 20
+// maxRecord is the most bytes between two chances to move to a path. A mebibyte goes with its headers.
+const maxRecord = 1<<20 + 64<<10
 
 var errShut = fmt.Errorf("%w: CloseWrite was called, or the connection has failed", syscall.EPIPE)
 
