@@ -330,8 +330,8 @@ func TestCancellingAtAnyMomentSparesOtherCalls(t *testing.T) {
 
 // The count covers both ends, so each is within it.
 func TestSmallCallAllocations(t *testing.T) {
-	if race.Enabled {
-		t.Skip("the race detector allocates")
+	if race.Enabled || testenv.Modelled() {
+		t.Skip("the race detector allocates, and so does the model of a card")
 	}
 	for _, on := range []carrier{fabric, tcp} {
 		s := on.serve(t, nil)
@@ -344,8 +344,8 @@ func TestSmallCallAllocations(t *testing.T) {
 }
 
 func TestSmallCallAllocatesLittleBesidesItsBodies(t *testing.T) {
-	if race.Enabled {
-		t.Skip("the race detector allocates")
+	if race.Enabled || testenv.Modelled() {
+		t.Skip("the race detector allocates, and so does the model of a card")
 	}
 	const calls, size = 1000, 64
 	c, req, ctx := fabric.serve(t, nil).client(t, nil), noise(1, size), patient(t)

@@ -36,6 +36,7 @@ func TestReconnectsWithoutReplay(t *testing.T) {
 }
 
 func TestRedialsAreSharedAndBackOff(t *testing.T) {
+	t.Parallel()
 	s := fabric.serve(t, nil)
 	var dials atomic.Int32
 	errDown := errors.New("down")
@@ -137,6 +138,7 @@ func TestShutdownDrains(t *testing.T) {
 }
 
 func TestShutdownDropsAPeerThatNeverSpoke(t *testing.T) {
+	t.Parallel()
 	l := newPipeListener()
 	s := serveOn(t, l, &ServerConfig{Config: Config{StallTimeout: time.Hour}})
 	silent, err := l.dial(patient(t), "", "")

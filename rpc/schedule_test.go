@@ -28,6 +28,7 @@ var (
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
 
 func TestSchedules(t *testing.T) {
+	t.Parallel()
 	count := *seeds
 	if count == 0 {
 		count = 30

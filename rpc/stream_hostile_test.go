@@ -60,6 +60,7 @@ func TestStreamHostileServer(t *testing.T) {
 // The client acknowledges large messages without reading its connection, so the server's
 // announcements of them have nowhere to go.
 func TestStreamClientThatAcknowledgesBlindly(t *testing.T) {
+	t.Parallel()
 	s := pipe().serve(t, &ServerConfig{Config: Config{StallTimeout: stallTimeout() / 3}})
 	streams, ended := make(chan *Stream, 1), make(chan error, 1)
 	msg := Message{make([]byte, kib), [][]byte{make([]byte, chunkSize+1)}}

@@ -328,6 +328,7 @@ func TestStreamEndings(t *testing.T) {
 }
 
 func TestStreamDeadline(t *testing.T) {
+	t.Parallel()
 	onStreamCarriers(t, func(t *testing.T, on carrier) {
 		s, c := on.serveStreams(t, ServerConfig{}, ClientConfig{})
 		ended := make(chan error, 1)
