@@ -3,6 +3,7 @@ package conn
 import (
 	"errors"
 	"fmt"
+	"os"
 	"syscall"
 
 	"go.uber.org/atomic"
@@ -63,8 +64,7 @@ func descriptorsOf(t Transport) int64 {
 
 var errDescriptors = fmt.Errorf("%w: fast paths take an eighth of the descriptors at most, and none of the last quarter; raise ulimit -n", syscall.EMFILE)
 
-// admits says why the process should give c no path of t now, or returns nil. A socket's number
-// shows how many descriptors were in use when it was made.
+// admits says why the process should give c no path of t now, or returns nil.
 func (c *connection) admits(t Transport) error {
 	limit := limits.Descriptors()
 	switch {
@@ -72,7 +72,7 @@ func (c *connection) admits(t Transport) error {
 		return c.disabled(t)
 	case Suspended(t):
 		return errSuspended
-	case !c.demands() && (descriptors.Load() >= int64(limit/8) || c.stream.Socket().FD() > limit/4*3):
+	case !c.demands() && (descriptors.Load() >= int64(limit/8) || c.descriptorsInUse() > limit/4*3):
 		return errDescriptors
 	case !c.stream.Socket().InOwnNamespace():
 		return errors.New("the socket is in another network namespace than the process, or no descriptor is left to find out")
@@ -80,6 +80,15 @@ func (c *connection) admits(t Transport) error {
 		return desk.Admit()
 	}
 	return nil
+}
+
+// descriptorsInUse asks Linux 6.2 or later. Otherwise it goes by the socket's number, which is too
+// low if a path that was given up has left a gap.
+func (c *connection) descriptorsInUse() int {
+	if table, err := os.Stat("/proc/self/fd"); err == nil && table.Size() > 0 {
+		return int(table.Size())
+	}
+	return c.stream.Socket().FD()
 }
 
 var descriptorLimit = limits.Recent(limits.Descriptors)
