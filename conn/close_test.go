@@ -193,6 +193,9 @@ func TestWriteAfterThePeersClose(t *testing.T) {
 	// A question that crosses the close draws the reset, as the first write would.
 	onStacks(t, without(allStacks(), func(s stack) bool { return s.joins == racing }), func(t *testing.T, s stack) {
 		a, b := s.pair(t)
+		if s.network == "sluice" { // and so would a greeting that is still to go
+			wantWorking(t, a, b)
+		}
 		noError(t, b.Close())
 		noError(t, getLast(a, nil))
 		noError(t, put(a, []byte("the first write succeeds")))
