@@ -10,6 +10,7 @@ require (
 
 require (
 	github.com/cloudwego/netpoll v0.7.2
+	github.com/ebitengine/purego v0.11.3
 	github.com/klauspost/compress v1.20.5
 )
 

@@ -1,78 +1,104 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
 
 import (
+	"cmp"
 	"fmt"
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"go/types"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
+	"runtime"
+	"slices"
+	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-const realHeaders = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n"
+const realHeaders = `#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <signal.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+`
 
-func compile(source string) (string, error) {
-	cmd := exec.Command("cc", "-fsyntax-only", "-I.", "-xc", "-")
+var nativeCompiler = cmp.Or(os.Getenv("CC"), "cc")
+
+func compile(cc, source string) error {
+	// The RDMA headers are the same for every machine, so a cross compiler may use the host's.
+	cmd := exec.Command(cc, "-fsyntax-only", "-idirafter", "/usr/include", "-xc", "-")
 	cmd.Stdin = strings.NewReader(source)
-	out, err := cmd.CombinedOutput()
-	return string(out), err
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("%w\n%s", err, out)
+	}
+	return nil
 }
 
-// TestABI turns each declaration in abi.h into a static assertion against the
-// real headers.
-func TestABI(t *testing.T) {
-	if out, err := compile(realHeaders); err != nil {
-		if os.Getenv("CI") != "" {
-			t.Fatalf("the RDMA headers are missing: %v\n%s", err, out)
-		}
+func needHeaders(t *testing.T) {
+	if err := compile(nativeCompiler, realHeaders); err != nil && os.Getenv("CI") != "" {
+		t.Fatalf("the RDMA headers are missing: %v", err)
+	} else if err != nil {
 		t.Skip("needs libibverbs-dev and librdmacm-dev")
 	}
-	header, err := os.ReadFile("abi.h")
-	if err != nil {
-		t.Fatal(err)
-	}
+}
 
-	var (
-		constant  = regexp.MustCompile(`^\tSL_(\w+) =`)
-		structure = regexp.MustCompile(`^struct sl_(\w+) \{(?: // (prefix|grows))?`)
-		field     = regexp.MustCompile(`^\t[^(;]*?(?:\(\*(\w+)\)\(.*\)|(\w+)(?:\[\d+\])?);(?: // (\S+))?$`)
-	)
-	source := realHeaders + "#include \"abi.h\"\n"
+// TestABI turns each declaration in abi.go into a static assertion against the real
+// headers, for this machine and for arm64, if its cross compiler is here.
+func TestABI(t *testing.T) {
+	needHeaders(t)
+	compilers := map[string]string{"arm64": "aarch64-linux-gnu-gcc"}
+	compilers[runtime.GOARCH] = nativeCompiler
+	for arch, cc := range compilers {
+		t.Run(arch, func(t *testing.T) {
+			if _, err := exec.LookPath(cc); err != nil {
+				t.Skip("needs", cc)
+			}
+			checkABI(t, types.SizesFor("gc", arch), cc)
+		})
+	}
+}
+
+func checkABI(t *testing.T, sizes types.Sizes, cc string) {
+	fset := token.NewFileSet()
+	file, err := parser.ParseFile(fset, "abi.go", nil, parser.ParseComments)
+	must(t, err)
+	pkg, err := (&types.Config{Sizes: sizes}).Check("ibv", fset, []*ast.File{file}, nil)
+	must(t, err)
+	comments := map[int]string{}
+	for _, group := range file.Comments {
+		comments[fset.Position(group.Pos()).Line] = strings.TrimSpace(group.Text())
+	}
+	commentOn := func(o types.Object) string { return comments[fset.Position(o.Pos()).Line] }
+
+	source := realHeaders
 	assert := func(format string, args ...any) {
 		source += fmt.Sprintf("_Static_assert(%[1]s, %[1]q);\n", fmt.Sprintf(format, args...))
 	}
-	var name string
-	for line := range strings.Lines(string(header)) {
-		line = strings.TrimSuffix(line, "\n")
-		if m := constant.FindStringSubmatch(line); m != nil {
-			assert("(long)SL_%[1]s == (long)%[1]s", m[1])
-		} else if m := structure.FindStringSubmatch(line); m != nil {
-			name = m[1]
-			switch m[2] {
-			case "":
-				assert("sizeof(struct sl_%[1]s) == sizeof(struct %[1]s)", name)
-			case "grows":
-				assert("sizeof(struct sl_%[1]s) >= sizeof(struct %[1]s)", name)
+	for _, name := range pkg.Scope().Names() {
+		object := pkg.Scope().Lookup(name)
+		if c, ok := object.(*types.Const); ok {
+			assert("%s == %s", name[1:], c.Val())
+			continue
+		}
+		s := object.Type().Underlying().(*types.Struct)
+		relation := map[string]string{"": "==", "prefix": ">=", "grows": "<="}[commentOn(object)]
+		assert("sizeof(struct %s) %s %d", name, relation, sizes.Sizeof(s))
+		fields := slices.Collect(s.Fields())
+		for i, offset := range sizes.Offsetsof(fields) {
+			if f := fields[i]; f.Name() != "_" {
+				path := cmp.Or(commentOn(f), f.Name())
+				assert("offsetof(struct %s, %s) == %d", name, path, offset)
+				assert("sizeof(((struct %s *)0)->%s) == %d", name, path, sizes.Sizeof(f.Type()))
 			}
-		} else if m := field.FindStringSubmatch(line); m != nil {
-			ours, theirs := m[1]+m[2], m[3]
-			if theirs == "" {
-				theirs = ours
-			}
-			if !strings.HasPrefix(ours, "pad") {
-				assert("offsetof(struct sl_%[1]s, %[2]s) == offsetof(struct %[1]s, %[3]s)", name, ours, theirs)
-				assert("sizeof(((struct sl_%[1]s *)0)->%[2]s) == sizeof(((struct %[1]s *)0)->%[3]s)", name, ours, theirs)
-			}
-		} else if strings.HasPrefix(line, "\t") {
-			t.Errorf("this line of abi.h would go unchecked: %s", line)
 		}
 	}
+	assert("RTLD_NOW == 2 && sizeof(Dl_info) == 4 * sizeof(char *) && offsetof(Dl_info, dli_fname) == 0")
 
 	// These numbers pass through the provider unchanged.
 	for name, status := range map[string]verbs.Status{
@@ -89,43 +115,59 @@ func TestABI(t *testing.T) {
 		assert("IBV_PORT_%s == %d", state, uint8(state))
 	}
 
-	if out, err := compile(source); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
+	must(t, compile(cc, source))
 	t.Logf("%d assertions hold", strings.Count(source, "_Static_assert"))
 }
 
-// Providers report a failed post in three ways, and no software device in the second.
-func TestEveryStyleOfFailureGivesAnErrno(t *testing.T) {
-	const source = `
-#include "shim.c"
-static int style;
-static int fail(void) { if (style == 2) errno = ENOMEM; return style == 0 ? ENOMEM : style == 1 ? -ENOMEM : -1; }
-static int post_send(struct sl_ibv_qp *q, struct sl_ibv_send_wr *w, struct sl_ibv_send_wr **b) { return fail(); }
-static int post_recv(struct sl_ibv_qp *q, struct sl_ibv_recv_wr *w, struct sl_ibv_recv_wr **b) { return fail(); }
-static int arm(struct sl_ibv_cq *q, int s) { return fail(); }
-int main(void) {
-	struct sl_ibv_context context = {.post_send = post_send, .post_recv = post_recv, .req_notify_cq = arm};
-	struct sl_ibv_qp qp = {.context = &context};
-	struct sl_ibv_cq cq = {.context = &context};
-	struct sl_ibv_send_wr send;
-	struct sl_ibv_recv_wr recv;
-	for (style = 0; style < 3; style++) printf("%d %d %d ", sl_post((uintptr_t)&qp, 0, (uintptr_t)&send), sl_post((uintptr_t)&qp, (uintptr_t)&recv, 0), sl_arm(&cq));
-}`
-	program := filepath.Join(t.TempDir(), "styles")
-	build := exec.Command("cc", "-I.", "-o", program, "-xc", "-", "-ldl", "-lpthread")
-	build.Stdin = strings.NewReader(source)
-	if out, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
+// No compiler checks a call by name, so this does: the symbol is one that load finds, and its
+// prototype takes that many arguments.
+func TestABIOfCalls(t *testing.T) {
+	needHeaders(t)
+	known := strings.Fields(strings.ReplaceAll(libcSymbols+" "+verbsSymbols+" "+cmSymbols, "?", ""))
+	symbolOf := func(n ast.Node) string {
+		if call, ok := n.(*ast.CallExpr); ok && types.ExprString(call.Fun) == "lib" {
+			name, _ := strconv.Unquote(types.ExprString(call.Args[0]))
+			return name
+		}
+		return ""
 	}
-	out, err := exec.Command(program).Output()
-	if want := strings.Repeat(fmt.Sprint(int(syscall.ENOMEM), " "), 9); err != nil || string(out) != want {
-		t.Errorf("got %q, %v; want %q", out, err, want)
+	source, unused := realHeaders+"#undef ibv_reg_mr\nvoid calls(void) {\n", slices.Clone(known)
+	visit := func(n ast.Node) bool {
+		if name := symbolOf(n); name != "" && !slices.Contains(known, name) {
+			t.Errorf("%s is never loaded", name)
+		} else {
+			unused = slices.DeleteFunc(unused, func(s string) bool { return s == name })
+		}
+		call, ok := n.(*ast.CallExpr)
+		if !ok {
+			return true
+		}
+		name, count := "", len(call.Args)
+		if method, ok := call.Fun.(*ast.SelectorExpr); ok {
+			name = symbolOf(method.X)
+		}
+		if name == "" && count > 0 {
+			name, count = symbolOf(call.Args[0]), count-1
+		}
+		if name != "" {
+			source += name + "(" + strings.Join(slices.Repeat([]string{"0"}, count), ", ") + ");\n"
+		}
+		return true
+	}
+	files, _ := filepath.Glob("*.go")
+	for _, name := range slices.DeleteFunc(files, func(name string) bool { return strings.HasSuffix(name, "_test.go") }) {
+		file, err := parser.ParseFile(token.NewFileSet(), name, nil, 0)
+		must(t, err)
+		ast.Inspect(file, visit)
+	}
+	if must(t, compile(nativeCompiler, source+"}\n")); len(unused) > 0 {
+		t.Errorf("%q are loaded, and never used", unused)
 	}
 }
 
-func BenchmarkCostsOfACgoCall(b *testing.B) {
-	for q := new(qp); b.Loop(); {
-		q.free() // of nothing
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
 	}
 }

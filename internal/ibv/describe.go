@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"encoding/binary"
@@ -11,6 +8,8 @@ import (
 	"fmt"
 	"os"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -27,28 +26,28 @@ const (
 var errNoGUID = fmt.Errorf("%w: its node GUID is 0, so librdmacm cannot use it; for a virtual function, have its host assign a MAC address "+
 	"(ip link set PF vf N mac ADDRESS) or on InfiniBand a GUID (ip link set PF vf N node_guid GUID), and bind its driver again", syscall.ENODEV)
 
-func describe(d *C.struct_sl_ibv_device) (verbs.DeviceInfo, error) {
-	ctx, err := C.sl_ibv_open_device(d)
+func describe(d *ibv_device) (verbs.DeviceInfo, error) {
+	ctx, err := create[ibv_context](lib("ibv_open_device"), d)
 	if ctx == nil {
-		return verbs.DeviceInfo{}, orShortage(callError("ibv_open_device", err))
+		return verbs.DeviceInfo{}, orShortage(err)
 	}
-	defer C.sl_ibv_close_device(ctx)
-	var attr C.struct_sl_ibv_device_attr
-	if err := codeError("ibv_query_device", C.sl_ibv_query_device(ctx, &attr)); err != nil {
+	defer lib("ibv_close_device").call(ctx)
+	var attr ibv_device_attr
+	if err := lib("ibv_query_device").do(ctx, &attr); err != nil {
 		return verbs.DeviceInfo{}, err
 	}
-	pd, err := C.sl_ibv_alloc_pd(ctx)
+	pd, err := create[ibv_pd](lib("ibv_alloc_pd"), ctx)
 	if pd == nil {
-		return verbs.DeviceInfo{}, callError("ibv_alloc_pd", err)
+		return verbs.DeviceInfo{}, err
 	}
-	defer C.sl_ibv_dealloc_pd(pd)
+	defer lib("ibv_dealloc_pd").call(pd)
 
-	sysfs := C.GoString(&d.ibdev_path[0])
+	sysfs := unix.ByteSliceToString(d.ibdev_path[:])
 	info := verbs.DeviceInfo{
-		Firmware: C.GoString(&attr.fw_ver[0]),
-		Driver:   driverOf(sysfs, uint32(attr.vendor_id)),
-		VendorID: uint32(attr.vendor_id),
-		NodeGUID: binary.BigEndian.Uint64(binary.NativeEndian.AppendUint64(nil, uint64(attr.node_guid))),
+		Firmware: unix.ByteSliceToString(attr.fw_ver[:]),
+		Driver:   driverOf(sysfs, attr.vendor_id),
+		VendorID: attr.vendor_id,
+		NodeGUID: binary.BigEndian.Uint64(binary.NativeEndian.AppendUint64(nil, attr.node_guid)),
 		Limits:   limitsOf(pd, &attr),
 	}
 	for n := range int(attr.phys_port_cnt) {
@@ -59,7 +58,7 @@ func describe(d *C.struct_sl_ibv_device) (verbs.DeviceInfo, error) {
 		info.Ports = append(info.Ports, port)
 	}
 	switch {
-	case d.transport_type != C.SL_IBV_TRANSPORT_IB && d.transport_type != C.SL_IBV_TRANSPORT_IWARP:
+	case d.transport_type != _IBV_TRANSPORT_IB && d.transport_type != _IBV_TRANSPORT_IWARP:
 		info.Unusable = unsupportedTransport(info.VendorID, d.transport_type)
 	case info.NodeGUID == 0:
 		info.Unusable = errNoGUID
@@ -69,7 +68,7 @@ func describe(d *C.struct_sl_ibv_device) (verbs.DeviceInfo, error) {
 	return info, nil
 }
 
-func unsupportedTransport(vendor uint32, transport C.int) error {
+func unsupportedTransport(vendor uint32, transport int32) error {
 	name := fmt.Sprintf("its transport (type %d)", transport)
 	if vendor == vendorAmazon {
 		name = "EFA"
@@ -78,13 +77,13 @@ func unsupportedTransport(vendor uint32, transport C.int) error {
 		errors.ErrUnsupported, name)
 }
 
-func limitsOf(pd *C.struct_sl_ibv_pd, attr *C.struct_sl_ibv_device_attr) verbs.Limits {
+func limitsOf(pd *ibv_pd, attr *ibv_device_attr) verbs.Limits {
 	l := verbs.Limits{
 		MaxQueueDepth: int(attr.max_qp_wr),
 		MaxCQDepth:    int(attr.max_cqe),
 		MaxReadDepth:  int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, 255)),
 		InlineSize:    maxInlineSize,
-		IWARP:         pd.context.device.transport_type == C.SL_IBV_TRANSPORT_IWARP,
+		IWARP:         pd.context.device.transport_type == _IBV_TRANSPORT_IWARP,
 		Pins:          true,
 		KernelDriven:  attr.vendor_id == vendorSoftRoCE || attr.vendor_id == vendorSoftIWARP,
 	}
@@ -104,32 +103,32 @@ func limitsOf(pd *C.struct_sl_ibv_pd, attr *C.struct_sl_ibv_device_attr) verbs.L
 // hasWindows believes no claim, since bnxt_re claims windows that it cannot allocate.
 // A bind that fails ends its connection, so only drivers that are known to bind
 // qualify: irdma has bound type 2 windows as type 1, and mana allocates and then refuses.
-func hasWindows(pd *C.struct_sl_ibv_pd, attr *C.struct_sl_ibv_device_attr) bool {
+func hasWindows(pd *ibv_pd, attr *ibv_device_attr) bool {
 	binds := attr.vendor_id == vendorMellanox || attr.vendor_id == vendorMellanoxPCI || attr.vendor_id == vendorSoftRoCE
-	if !binds || attr.device_cap_flags&C.SL_IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0 {
+	if !binds || attr.device_cap_flags&_IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0 {
 		return false
 	}
-	mw, err := C.sl_alloc_mw(pd)
+	mw, err := allocWindow(pd)
 	if mw == nil {
 		// A shortage passes, and this answer lasts.
 		return errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EAGAIN)
 	}
-	return C.sl_dealloc_mw(mw) == 0
+	return deallocWindow(mw).try(mw) == 0
 }
 
-func queryPort(ctx *C.struct_sl_ibv_context, n int) (verbs.PortInfo, error) {
-	var attr C.struct_sl_ibv_port_attr
-	if err := codeError("ibv_query_port", C.sl_ibv_query_port(ctx, C.uint8_t(n), &attr)); err != nil {
+func queryPort(ctx *ibv_context, n int) (verbs.PortInfo, error) {
+	var attr ibv_port_attr
+	if err := lib("ibv_query_port").do(ctx, n, &attr); err != nil {
 		return verbs.PortInfo{}, err
 	}
 	port := verbs.PortInfo{
 		Device:     deviceName(ctx.device),
 		Number:     n,
 		State:      verbs.PortState(attr.state),
-		InfiniBand: attr.link_layer != C.SL_IBV_LINK_LAYER_ETHERNET && ctx.device.transport_type == C.SL_IBV_TRANSPORT_IB,
-		IWARP:      ctx.device.transport_type == C.SL_IBV_TRANSPORT_IWARP,
+		InfiniBand: attr.link_layer != _IBV_LINK_LAYER_ETHERNET && ctx.device.transport_type == _IBV_TRANSPORT_IB,
+		IWARP:      ctx.device.transport_type == _IBV_TRANSPORT_IWARP,
 	}
-	if attr.active_mtu >= C.SL_IBV_MTU_256 && attr.active_mtu <= C.SL_IBV_MTU_4096 {
+	if attr.active_mtu >= _IBV_MTU_256 && attr.active_mtu <= _IBV_MTU_4096 {
 		port.MTU = 128 << attr.active_mtu
 	}
 	return port, nil

@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"errors"
@@ -26,7 +23,7 @@ import (
 // that all of Sluice's connections on it share. Both last from the first use until
 // the kernel removes the device; see removal.go.
 type device struct {
-	ctx *C.struct_sl_ibv_context
+	ctx *ibv_context
 	// turn picks the completion vector of the next CQ.
 	turn atomic.Uint32
 
@@ -38,7 +35,7 @@ type device struct {
 	// anchor keeps librdmacm from freeing ctx, and so its address from being reused.
 	anchor   cmID
 	presence presence
-	pd       *C.struct_sl_ibv_pd
+	pd       *ibv_pd
 
 	// registering is held for reading while a region is made or freed, and for
 	// writing while the device is closed.
@@ -48,19 +45,19 @@ type device struct {
 	mu        sync.Mutex
 	removed   bool
 	endpoints int
-	regions   map[*C.struct_sl_ibv_mr]struct{}
+	regions   map[*ibv_mr]struct{}
 	// owners finds the endpoint that an asynchronous event is about, by the
 	// address of its CQ or QP. The events are watched while it is not empty.
 	owners map[uintptr]*endpoint
 	watch  fdwatch.Watch
 }
 
-var devices sync.Map // *C.struct_sl_ibv_context to *device
+var devices sync.Map // *ibv_context to *device
 
 var errRemoved = fmt.Errorf("the RDMA device was removed (%w)", syscall.ENODEV)
 
 // check says why the device that id has been bound to, by addr, is not to be used.
-func (p provider) check(id *C.struct_sl_rdma_cm_id, addr netip.Addr) error {
+func (p provider) check(id *rdma_cm_id, addr netip.Addr) error {
 	if id.verbs == nil {
 		return fmt.Errorf("the RDMA device of %s: %w", addr, errNoGUID)
 	}
@@ -68,13 +65,13 @@ func (p provider) check(id *C.struct_sl_rdma_cm_id, addr netip.Addr) error {
 }
 
 // deviceOf returns the device that id has been bound to, by addr.
-func (p provider) deviceOf(id *C.struct_sl_rdma_cm_id, addr netip.Addr) (*device, error) {
+func (p provider) deviceOf(id *rdma_cm_id, addr netip.Addr) (*device, error) {
 	if err := p.check(id, addr); err != nil {
 		return nil, err
 	}
 	v, ok := devices.Load(id.verbs)
 	if !ok {
-		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, regions: map[*C.struct_sl_ibv_mr]struct{}{}, owners: map[uintptr]*endpoint{}})
+		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, regions: map[*ibv_mr]struct{}{}, owners: map[uintptr]*endpoint{}})
 	}
 	d := v.(*device)
 	if err := d.open(addr); err != nil {
@@ -90,19 +87,19 @@ func (d *device) open(addr netip.Addr) error {
 	if d.pd != nil {
 		return nil
 	}
-	var attr C.struct_sl_ibv_device_attr
-	if err := codeError("ibv_query_device", C.sl_ibv_query_device(d.ctx, &attr)); err != nil {
+	var attr ibv_device_attr
+	if err := lib("ibv_query_device").do(d.ctx, &attr); err != nil {
 		return err
 	}
 	if err := syscall.SetNonblock(int(d.ctx.async_fd), true); err != nil {
 		return callError("fcntl", err)
 	}
-	pd, err := C.sl_ibv_alloc_pd(d.ctx)
+	pd, err := create[ibv_pd](lib("ibv_alloc_pd"), d.ctx)
 	if pd == nil {
-		return callError("ibv_alloc_pd", err)
+		return err
 	}
 	if err := d.hold(addr); err != nil {
-		C.sl_ibv_dealloc_pd(pd)
+		_ = lib("ibv_dealloc_pd").try(pd)
 		return err
 	}
 	d.relaxed, _ = relaxedOrdering() // Open has checked it
@@ -131,8 +128,8 @@ func (d *device) leave() {
 }
 
 // nextVector spreads the interrupts of CQs over the processors.
-func (d *device) nextVector() C.int {
-	return C.int(d.turn.Inc() % uint32(max(1, d.ctx.num_comp_vectors)))
+func (d *device) nextVector() int32 {
+	return int32(d.turn.Inc() % uint32(max(1, d.ctx.num_comp_vectors)))
 }
 
 func (d *device) Name() string         { return d.name }
@@ -141,12 +138,12 @@ func (d *device) Limits() verbs.Limits { return d.limits }
 // Register leaves it to Region.Mem to keep memory of the Go heap alive. Storing
 // it there also keeps it off the stack, which could move.
 func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error) {
-	var flags C.int
-	for bit, flag := range map[verbs.Access]C.int{
-		verbs.LocalWrite:  C.SL_IBV_ACCESS_LOCAL_WRITE,
-		verbs.RemoteRead:  C.SL_IBV_ACCESS_REMOTE_READ,
-		verbs.RemoteWrite: C.SL_IBV_ACCESS_REMOTE_WRITE,
-		verbs.WindowBind:  C.SL_IBV_ACCESS_MW_BIND,
+	var flags int32
+	for bit, flag := range map[verbs.Access]int32{
+		verbs.LocalWrite:  _IBV_ACCESS_LOCAL_WRITE,
+		verbs.RemoteRead:  _IBV_ACCESS_REMOTE_READ,
+		verbs.RemoteWrite: _IBV_ACCESS_REMOTE_WRITE,
+		verbs.WindowBind:  _IBV_ACCESS_MW_BIND,
 	} {
 		if access&bit != 0 {
 			flags |= flag
@@ -160,27 +157,31 @@ func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error
 	if removed {
 		return nil, errRemoved
 	}
-	mr, err := d.register(C.uintptr_t(verbs.Address(mem)), C.size_t(len(mem)), flags)
+	mr, err := d.register(verbs.Address(mem), len(mem), flags)
 	if mr == nil {
-		return nil, callError("ibv_reg_mr", err)
+		return nil, err
 	}
 	d.mu.Lock()
 	d.regions[mr] = struct{}{}
 	d.mu.Unlock()
-	return &verbs.Region{Mem: mem, Access: access, LKey: uint32(mr.lkey), RKey: uint32(mr.rkey), Handle: mr}, nil
+	return &verbs.Region{Mem: mem, Access: access, LKey: mr.lkey, RKey: mr.rkey, Handle: mr}, nil
 }
 
-func (d *device) register(address C.uintptr_t, size C.size_t, flags C.int) (mr *C.struct_sl_ibv_mr, errno error) {
-	if d.relaxed {
-		mr, errno = C.sl_reg_mr_relaxed(d.pd, address, size, flags)
-	} else {
-		mr, errno = C.sl_ibv_reg_mr(d.pd, address, size, flags)
+func (d *device) register(address uint64, size int, flags int32) (*ibv_mr, error) {
+	// rdma-core has had this call since version 28.
+	if relax := lib("ibv_reg_mr_iova2"); d.relaxed && relax.address != 0 {
+		relax.name = "ibv_reg_mr"
+		mr, err := create[ibv_mr](relax, d.pd, address, size, address, flags|_IBV_ACCESS_RELAXED_ORDERING)
+		// A driver should ignore the flag if it does not know it, but may refuse it.
+		if !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.EOPNOTSUPP) {
+			return mr, err
+		}
 	}
-	return mr, errno
+	return create[ibv_mr](lib("ibv_reg_mr"), d.pd, address, size, flags)
 }
 
 func (d *device) Deregister(r *verbs.Region) error {
-	mr := r.Handle.(*C.struct_sl_ibv_mr)
+	mr := r.Handle.(*ibv_mr)
 	d.registering.RLock()
 	defer d.registering.RUnlock()
 	// The entry goes first, because the address may be reused as soon as it is free.
@@ -191,7 +192,7 @@ func (d *device) Deregister(r *verbs.Region) error {
 	if !live {
 		return nil // it went with the device
 	}
-	err := destroyError("ibv_dereg_mr", C.sl_ibv_dereg_mr(mr))
+	err := destroy(lib("ibv_dereg_mr"), mr)
 	if err != nil {
 		d.mu.Lock()
 		d.regions[mr] = struct{}{}
@@ -223,18 +224,18 @@ func (d *device) disown(object unsafe.Pointer) {
 	}
 }
 
-var fatalEvents = map[C.int]error{
-	C.SL_IBV_EVENT_CQ_ERR:        errors.New("the completion queue failed or overran; see the kernel log"),
-	C.SL_IBV_EVENT_QP_FATAL:      errors.New("the device failed the queue pair; see the kernel log"),
-	C.SL_IBV_EVENT_QP_REQ_ERR:    errors.New("the peer sent an invalid request"),
-	C.SL_IBV_EVENT_QP_ACCESS_ERR: errors.New("the peer tried to reach memory that was not exposed to it"),
-	C.SL_IBV_EVENT_DEVICE_FATAL:  errors.New("the device had a fatal error; see the kernel log"),
+var fatalEvents = map[int32]error{
+	_IBV_EVENT_CQ_ERR:        errors.New("the completion queue failed or overran; see the kernel log"),
+	_IBV_EVENT_QP_FATAL:      errors.New("the device failed the queue pair; see the kernel log"),
+	_IBV_EVENT_QP_REQ_ERR:    errors.New("the peer sent an invalid request"),
+	_IBV_EVENT_QP_ACCESS_ERR: errors.New("the peer tried to reach memory that was not exposed to it"),
+	_IBV_EVENT_DEVICE_FATAL:  errors.New("the device had a fatal error; see the kernel log"),
 }
 
 func (d *device) readEvents(bool) {
 	for kind, hit, ok := d.nextEvent(); ok; kind, hit, ok = d.nextEvent() {
 		for _, e := range hit {
-			if kind == C.SL_IBV_EVENT_COMM_EST {
+			if kind == _IBV_EVENT_COMM_EST {
 				e.dataArrived()
 			} else if err := fatalEvents[kind]; err != nil {
 				e.deliver(verbs.Event{Kind: verbs.Fatal, Err: err})
@@ -243,20 +244,20 @@ func (d *device) readEvents(bool) {
 	}
 }
 
-func (d *device) nextEvent() (kind C.int, hit []*endpoint, ok bool) {
+func (d *device) nextEvent() (kind int32, hit []*endpoint, ok bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	var ev C.struct_sl_ibv_async_event
+	var ev ibv_async_event
 	// With no owner, the watch has been stopped and the context may be gone.
-	if len(d.owners) == 0 || C.sl_ibv_get_async_event(d.ctx, &ev) != 0 {
+	if len(d.owners) == 0 || lib("ibv_get_async_event").try(d.ctx, &ev) != 0 {
 		return 0, nil, false
 	}
 	// The object cannot be destroyed, and its address reused, until the event
 	// is acknowledged. It may belong to another user of librdmacm.
-	defer C.sl_ibv_ack_async_event(&ev)
-	if ev.event_type == C.SL_IBV_EVENT_DEVICE_FATAL {
+	defer lib("ibv_ack_async_event").call(&ev)
+	if ev.event_type == _IBV_EVENT_DEVICE_FATAL {
 		hit = slices.Collect(maps.Values(d.owners))
-	} else if e := d.owners[uintptr(ev.element)]; e != nil {
+	} else if e := d.owners[ev.element]; e != nil {
 		hit = append(hit, e)
 	}
 	return ev.event_type, hit, true

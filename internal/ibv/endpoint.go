@@ -1,20 +1,16 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
 
-/*
-#include <stdlib.h>
-#include "shim.h"
-*/
-import "C"
-
 import (
 	"net/netip"
+	"runtime"
 	"sync"
 	"time"
 	"unsafe"
 
 	"go.uber.org/atomic"
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -31,17 +27,19 @@ type endpoint struct {
 	ackTimeout    time.Duration
 	resolved      chan error // the outcome of each step of Resolve
 
-	compChannel *C.struct_sl_ibv_comp_channel
+	compChannel *ibv_comp_channel
 	compFile    *fdwatch.File // owns the descriptor of compChannel
-	cq          *C.struct_sl_ibv_cq
+	cq          *ibv_cq
 	qp          *qp
 
-	// handlerMu guards handler and deaf. The goroutine that connections share takes
+	// handlerMu guards handler, deaf and cqEvents. The goroutine that connections share takes
 	// it, so it is never held across a call that waits.
 	handlerMu sync.Mutex
 	handler   verbs.Handler
 	// deaf says that completion events are no longer read.
 	deaf bool
+	// cqEvents is laid out by CreateCQ.
+	cqEvents cqEvents
 
 	// accepting is set from Accept until the first sign that the peer is connected.
 	accepting   atomic.Bool
@@ -90,27 +88,27 @@ func (e *endpoint) Port() (verbs.PortInfo, error) {
 
 func (e *endpoint) cmEvent(ev cmEvent) {
 	switch ev.kind {
-	case C.SL_RDMA_CM_EVENT_ADDR_RESOLVED, C.SL_RDMA_CM_EVENT_ROUTE_RESOLVED:
+	case _RDMA_CM_EVENT_ADDR_RESOLVED, _RDMA_CM_EVENT_ROUTE_RESOLVED:
 		e.stepDone(nil)
-	case C.SL_RDMA_CM_EVENT_ADDR_ERROR, C.SL_RDMA_CM_EVENT_ROUTE_ERROR:
+	case _RDMA_CM_EVENT_ADDR_ERROR, _RDMA_CM_EVENT_ROUTE_ERROR:
 		e.stepDone(ev.cause())
-	case C.SL_RDMA_CM_EVENT_ESTABLISHED:
+	case _RDMA_CM_EVENT_ESTABLISHED:
 		e.accepting.Store(false)
 		e.established.Store(true)
 		e.deliver(verbs.Event{Kind: verbs.Established, Private: ev.params.Private})
-	case C.SL_RDMA_CM_EVENT_REJECTED:
+	case _RDMA_CM_EVENT_REJECTED:
 		e.peerLeft.Store(true)
 		e.deliver(verbs.Event{Kind: verbs.Rejected, Private: ev.params.Private, Err: ev.cause()})
-	case C.SL_RDMA_CM_EVENT_UNREACHABLE, C.SL_RDMA_CM_EVENT_CONNECT_ERROR:
+	case _RDMA_CM_EVENT_UNREACHABLE, _RDMA_CM_EVENT_CONNECT_ERROR:
 		// Later on it means only that the neighbour table has changed, as it does when
 		// one ARP request goes unanswered. A path that is dead fails by itself.
 		if !e.established.Load() {
 			e.deliver(verbs.Event{Kind: verbs.Unreachable, Err: ev.cause()})
 		}
-	case C.SL_RDMA_CM_EVENT_DISCONNECTED:
+	case _RDMA_CM_EVENT_DISCONNECTED:
 		e.peerLeft.Store(true)
 		e.deliver(verbs.Event{Kind: verbs.Disconnected, Err: verbs.ErrDisconnected})
-	case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
+	case _RDMA_CM_EVENT_DEVICE_REMOVAL, channelBroken:
 		e.stepDone(ev.cause())
 		e.deliver(verbs.Event{Kind: verbs.Fatal, Err: ev.cause()})
 	}
@@ -145,7 +143,7 @@ func (e *endpoint) dataArrived() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
 		if !e.closed {
-			C.sl_rdma_notify(e.id, C.SL_IBV_EVENT_COMM_EST)
+			_ = lib("rdma_notify").try(e.id, _IBV_EVENT_COMM_EST)
 		}
 	}()
 }
@@ -156,30 +154,33 @@ func (e *endpoint) CreateCQ(depth int) (int, error) {
 			return 0, err
 		}
 	}
-	cq, err := C.sl_ibv_create_cq(e.dev.ctx, C.int(depth), nil, e.compChannel, e.dev.nextVector())
+	cq, err := create[ibv_cq](lib("ibv_create_cq"), e.dev.ctx, depth, nil, e.compChannel, e.dev.nextVector())
 	if cq == nil { // a driver may find no interrupt for a vector that it offers
-		cq, err = C.sl_ibv_create_cq(e.dev.ctx, C.int(depth), nil, e.compChannel, 0)
+		cq, err = create[ibv_cq](lib("ibv_create_cq"), e.dev.ctx, depth, nil, e.compChannel, 0)
 	}
 	if cq == nil {
-		return 0, callError("ibv_create_cq", err)
+		return 0, err
 	}
 	if err := e.dev.adopt(unsafe.Pointer(cq), e); err != nil {
-		C.sl_ibv_destroy_cq(cq)
+		_ = lib("ibv_destroy_cq").try(cq)
 		return 0, err
 	}
 	e.cq = cq
+	e.handlerMu.Lock()
+	defer e.handlerMu.Unlock()
+	e.cqEvents.layOut(e.compChannel, cq)
 	return int(cq.cqe), nil
 }
 
 func (e *endpoint) openCompChannel() error {
-	channel, err := C.sl_ibv_create_comp_channel(e.dev.ctx)
+	channel, err := create[ibv_comp_channel](lib("ibv_create_comp_channel"), e.dev.ctx)
 	if channel == nil {
-		return callError("ibv_create_comp_channel", err)
+		return err
 	}
 	e.compChannel = channel
 	e.compFile, err = fdwatch.Open(int(channel.fd), e.cqEvent, e.takeCQEvent)
 	if err != nil {
-		C.sl_ibv_destroy_comp_channel(channel)
+		_ = lib("ibv_destroy_comp_channel").try(channel)
 		e.compChannel = nil
 	}
 	return err
@@ -189,7 +190,7 @@ func (e *endpoint) openCompChannel() error {
 func (e *endpoint) takeCQEvent() bool {
 	e.handlerMu.Lock()
 	defer e.handlerMu.Unlock()
-	if e.deaf || C.sl_take_cq_event(e.compChannel) != 0 {
+	if e.deaf || !e.cqEvents.take() {
 		return false
 	}
 	e.dataArrived()
@@ -214,13 +215,13 @@ func (e *endpoint) cqEvent(bool) {
 }
 
 func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.Caps, error) {
-	attr := C.struct_sl_ibv_qp_init_attr{
-		send_cq: e.cq, recv_cq: e.cq, qp_type: C.SL_IBV_QPT_RC,
-		max_send_wr: C.uint32_t(want.SendDepth), max_recv_wr: C.uint32_t(want.RecvDepth),
-		max_send_sge: 1, max_recv_sge: 1, max_inline_data: C.uint32_t(want.InlineSize),
+	attr := ibv_qp_init_attr{
+		send_cq: e.cq, recv_cq: e.cq, qp_type: _IBV_QPT_RC,
+		max_send_wr: uint32(want.SendDepth), max_recv_wr: uint32(want.RecvDepth),
+		max_send_sge: 1, max_recv_sge: 1, max_inline_data: uint32(want.InlineSize),
 	}
-	if rc, err := C.sl_rdma_create_qp(e.id, e.dev.pd, &attr); rc != 0 {
-		return nil, verbs.Caps{}, callError("rdma_create_qp", err)
+	if err := lib("rdma_create_qp").do(e.id, e.dev.pd, &attr); err != nil {
+		return nil, verbs.Caps{}, err
 	}
 	e.qp = newQP(e.id.qp, e.cq, e.dev.pd, e.compFile)
 	e.qp.iwarp = e.dev.limits.IWARP
@@ -235,22 +236,26 @@ func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	}, nil
 }
 
-// connParam converts p. The caller frees private_data.
-func (e *endpoint) connParam(p verbs.ConnParams) *C.struct_sl_rdma_conn_param {
-	return &C.struct_sl_rdma_conn_param{
-		private_data: C.CBytes(p.Private), private_data_len: C.uint8_t(len(p.Private)),
-		responder_resources: C.uint8_t(p.ReadDepth), initiator_depth: C.uint8_t(p.ReadDepth),
+func (e *endpoint) connParam(p verbs.ConnParams) *rdma_conn_param {
+	return &rdma_conn_param{
+		private_data: unsafe.SliceData(p.Private), private_data_len: uint8(len(p.Private)),
+		responder_resources: uint8(p.ReadDepth), initiator_depth: uint8(p.ReadDepth),
 		retry_count: retryCount(e.dev.limits), rnr_retry_count: rnrRetryCount,
 	}
 }
 
+// Connect holds signals back. Soft-iWARP waits here for a TCP connect, and after any signal
+// a second try finds its own port taken.
 func (e *endpoint) Connect(p verbs.ConnParams) error {
-	param := e.connParam(p)
-	defer C.free(param.private_data)
-	if rc, err := C.sl_connect(e.id, param); rc != 0 {
-		return callError("rdma_connect", err)
-	}
-	return nil
+	var most, before unix.Sigset_t
+	lib("sigfillset").call(&most)
+	lib("sigdelset").call(&most, unix.SIGSEGV) // so that Go can still report a crash
+	lib("sigdelset").call(&most, unix.SIGBUS)
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	lib("pthread_sigmask").call(unix.SIG_BLOCK, &most, &before)
+	defer lib("pthread_sigmask").call(unix.SIG_SETMASK, &before, nil)
+	return lib("rdma_connect").do(e.id, e.connParam(p))
 }
 
 func (e *endpoint) Accept(p verbs.ConnParams) error {
@@ -258,21 +263,13 @@ func (e *endpoint) Accept(p verbs.ConnParams) error {
 	// the first completion has to tell. If arming fails, the kernel's retry remains.
 	if !e.dev.limits.IWARP && e.cq != nil {
 		e.accepting.Store(true)
-		C.sl_arm(e.cq)
+		_ = function{address: e.cq.context.req_notify_cq}.try(e.cq, 0)
 	}
-	param := e.connParam(p)
-	defer C.free(param.private_data)
-	if rc, err := C.sl_rdma_accept(e.id, param); rc != 0 {
-		return callError("rdma_accept", err)
-	}
-	return nil
+	return lib("rdma_accept").do(e.id, e.connParam(p))
 }
 
 func (e *endpoint) Reject(private []byte) error {
-	if rc, err := C.sl_rdma_reject(e.id, unsafe.Pointer(unsafe.SliceData(private)), C.uint8_t(len(private))); rc != 0 {
-		return callError("rdma_reject", err)
-	}
-	return nil
+	return lib("rdma_reject").do(e.id, unsafe.SliceData(private), len(private))
 }
 
 // Disconnect ignores failures, which mean that there was nothing left to end.
@@ -284,12 +281,12 @@ func (e *endpoint) Disconnect() {
 	e.postponed = e.postponed || e.linkInDoubt()
 	if !e.postponed {
 		// A success has failed the QP, except on iWARP, where that left it working.
-		if rc := C.sl_rdma_disconnect(e.id); rc == 0 && !e.dev.limits.IWARP {
+		if lib("rdma_disconnect").try(e.id) == 0 && !e.dev.limits.IWARP {
 			return
 		}
 	}
-	attr := C.struct_sl_ibv_qp_attr{qp_state: C.SL_IBV_QPS_ERR}
-	C.sl_ibv_modify_qp(e.id.qp, &attr, C.SL_IBV_QP_STATE)
+	attr := ibv_qp_attr{qp_state: _IBV_QPS_ERR}
+	_ = lib("ibv_modify_qp").try(e.id.qp, &attr, _IBV_QP_STATE)
 }
 
 func (e *endpoint) Destroy() (err error) {
@@ -297,20 +294,19 @@ func (e *endpoint) Destroy() (err error) {
 	if e.qp != nil {
 		// rdma_destroy_qp would hide a failure.
 		e.dev.disown(unsafe.Pointer(e.id.qp))
-		err = destroyError("ibv_destroy_qp", C.sl_ibv_destroy_qp(e.id.qp))
+		err = destroy(lib("ibv_destroy_qp"), e.id.qp)
 		e.id.qp = nil
-		e.qp.free()
 		e.qp = nil
 	}
 	if e.cq != nil {
 		e.dev.disown(unsafe.Pointer(e.cq))
-		C.sl_ibv_destroy_cq(e.cq)
+		_ = lib("ibv_destroy_cq").try(e.cq)
 		e.cq = nil
 	}
 	if e.compChannel != nil {
 		e.compFile.Close()
 		e.compChannel.fd = -1 // or the library would close it a second time
-		C.sl_ibv_destroy_comp_channel(e.compChannel)
+		_ = lib("ibv_destroy_comp_channel").try(e.compChannel)
 		e.compChannel = nil
 	}
 	if e.postponed {

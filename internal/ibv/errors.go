@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"errors"
@@ -13,11 +10,9 @@ import (
 	"syscall"
 )
 
-// callError is for a call that failed and set errno.
+// callError is for a call that failed with errno.
 func callError(call string, errno error) error {
 	switch {
-	case errno == nil:
-		errno = syscall.EIO
 	case errors.Is(errno, syscall.EMFILE):
 		return fmt.Errorf("%s: %w; each RDMA connection takes two descriptors, so raise ulimit -n", call, errno)
 	case errors.Is(errno, syscall.EACCES) && !needsPermission(call):
@@ -31,21 +26,13 @@ func needsPermission(call string) bool {
 	return strings.HasPrefix(call, "ibv_") || call == "rdma_create_event_channel" || call == "rdma_bind_addr" || call == "rdma_resolve_addr"
 }
 
-// destroyError is codeError for a call that frees something. EIO means that the
-// device was removed, and that the kernel has freed it already.
-func destroyError(call string, code C.int) error {
-	if err := codeError(call, code); !errors.Is(err, syscall.EIO) {
+// destroy frees an object. EIO means that the device was removed, and that the kernel has
+// freed it already.
+func destroy(f function, object any) error {
+	if err := f.do(object); !errors.Is(err, syscall.EIO) {
 		return err
 	}
 	return nil
-}
-
-// codeError is for a call that returns its errno, with either sign.
-func codeError(call string, code C.int) error {
-	if code == 0 {
-		return nil
-	}
-	return callError(call, syscall.Errno(max(code, -code)))
 }
 
 // The kernel takes a command only from a thread that shares the very credentials

@@ -1,11 +1,9 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
 
-// #include "shim.h"
-import "C"
-
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,8 +23,8 @@ import (
 // A cmID is an rdma_cm id on an event channel of its own, so that nothing that
 // blocks on one connection can hold up the events of another.
 type cmID struct {
-	id      *C.struct_sl_rdma_cm_id
-	channel *C.struct_sl_rdma_event_channel
+	id      *rdma_cm_id
+	channel *rdma_event_channel
 	watch   fdwatch.Watch
 	// bursts counts the bursts of input that have not been read to their end. A
 	// goroutine reads while it is above zero.
@@ -44,7 +42,7 @@ type cmID struct {
 // A cmEvent is a copy of an event that has been acknowledged.
 type cmEvent struct {
 	kind, status int
-	id           *C.struct_sl_rdma_cm_id
+	id           *rdma_cm_id
 	params       verbs.ConnParams
 }
 
@@ -52,10 +50,9 @@ func (c *cmID) openChannel() error {
 	if err := checkIdentity(); err != nil {
 		return err
 	}
-	channel, err := C.sl_rdma_create_event_channel()
+	channel, err := create[rdma_event_channel](lib("rdma_create_event_channel"))
 	if channel == nil {
-		return orShortage(fmt.Errorf("%w; check that the rdma_ucm module is loaded and that /dev/infiniband/rdma_cm is open to this user",
-			callError("rdma_create_event_channel", err)))
+		return orShortage(fmt.Errorf("%w; check that the rdma_ucm module is loaded and that /dev/infiniband/rdma_cm is open to this user", err))
 	}
 	c.channel = channel
 	if err := syscall.SetNonblock(int(channel.fd), true); err != nil {
@@ -65,13 +62,13 @@ func (c *cmID) openChannel() error {
 }
 
 // create makes a new id. The caller closes c even if it fails.
-func (c *cmID) create(portSpace C.int) error {
+func (c *cmID) create(portSpace int32) error {
 	if err := c.openChannel(); err != nil {
 		return err
 	}
-	var id *C.struct_sl_rdma_cm_id
-	if rc, err := C.sl_rdma_create_id(c.channel, &id, nil, portSpace); rc != 0 {
-		return callError("rdma_create_id", err)
+	var id *rdma_cm_id
+	if err := lib("rdma_create_id").do(c.channel, &id, nil, portSpace); err != nil {
+		return err
 	}
 	c.id = id
 	return nil
@@ -83,21 +80,18 @@ func (c *cmID) bind(addr netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	rc, err := C.sl_rdma_bind_addr(c.id, sa)
-	switch {
-	case rc == 0:
-		return nil
-	case errors.Is(err, syscall.ENODEV), errors.Is(err, syscall.EADDRNOTAVAIL):
+	err = lib("rdma_bind_addr").do(c.id, sa)
+	if errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL) {
 		return orShortage(fmt.Errorf("%w: no RDMA device has the address %s; \"rdma link\" lists the interfaces that have one",
 			syscall.EADDRNOTAVAIL, addr.Addr()))
 	}
-	return callError("rdma_bind_addr", err)
+	return err
 }
 
 // attach makes a new id on the device of addr. Its port is one for datagrams, so it
 // is in no listener's way. The caller closes c even if it fails.
 func (c *cmID) attach(addr netip.Addr) error {
-	if err := c.create(C.SL_RDMA_PS_UDP); err != nil {
+	if err := c.create(_RDMA_PS_UDP); err != nil {
 		return err
 	}
 	return c.bind(netip.AddrPortFrom(addr, 0))
@@ -128,23 +122,22 @@ func (c *cmID) next() (cmEvent, bool) {
 	if c.closed {
 		return cmEvent{}, false
 	}
-	var raw *C.struct_sl_rdma_cm_event
-	if rc, err := C.sl_rdma_get_cm_event(c.channel, &raw); rc != 0 {
-		if errors.Is(err, syscall.EAGAIN) {
+	var raw *rdma_cm_event
+	if errno := lib("rdma_get_cm_event").try(c.channel, &raw); errno != 0 {
+		if errno == syscall.EAGAIN {
 			return cmEvent{}, false
 		}
 		// The channel is broken, so this is its last event.
 		c.closed = true
 		c.handling.Add(1)
-		errno, _ := errors.AsType[syscall.Errno](err)
 		return cmEvent{kind: channelBroken, status: -int(errno)}, true
 	}
-	defer C.sl_rdma_ack_cm_event(raw)
+	defer lib("rdma_ack_cm_event").call(raw)
 	c.handling.Add(1)
 	ev := cmEvent{kind: int(raw.event), status: int(raw.status), id: raw.id}
 	ev.params.ReadDepth = int(min(raw.conn.responder_resources, raw.conn.initiator_depth))
 	if raw.conn.private_data != nil {
-		ev.params.Private = C.GoBytes(raw.conn.private_data, C.int(raw.conn.private_data_len))
+		ev.params.Private = bytes.Clone(unsafe.Slice(raw.conn.private_data, raw.conn.private_data_len))
 	}
 	return ev, true
 }
@@ -164,11 +157,11 @@ func (c *cmID) silence() {
 func (c *cmID) close() {
 	c.silence()
 	if c.id != nil {
-		C.sl_rdma_destroy_id(c.id)
+		_ = lib("rdma_destroy_id").try(c.id)
 		c.id = nil
 	}
 	if c.channel != nil {
-		C.sl_rdma_destroy_event_channel(c.channel)
+		lib("rdma_destroy_event_channel").call(c.channel)
 		c.channel = nil
 	}
 }
@@ -178,9 +171,9 @@ func (c *cmID) close() {
 func (ev cmEvent) cause() error {
 	const noListener, stale, byConsumer = 8, 10, 28
 	switch {
-	case ev.kind == C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL:
+	case ev.kind == _RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return errRemoved
-	case ev.kind == C.SL_RDMA_CM_EVENT_ADDR_CHANGE:
+	case ev.kind == _RDMA_CM_EVENT_ADDR_CHANGE:
 		return fmt.Errorf("the address moved to another RDMA port, as at a bond's failover (%w)", syscall.EADDRNOTAVAIL)
 	case ev.kind == channelBroken:
 		return callError("rdma_get_cm_event", syscall.Errno(-ev.status))
@@ -196,8 +189,8 @@ func (ev cmEvent) cause() error {
 	return fmt.Errorf("rdma_cm gave reason %d", ev.status)
 }
 
-func toSockaddr(ap netip.AddrPort) (*C.struct_sockaddr_storage, error) {
-	storage := new(C.struct_sockaddr_storage)
+func toSockaddr(ap netip.AddrPort) (*sockaddr_storage, error) {
+	storage := new(sockaddr_storage)
 	addr := ap.Addr().Unmap()
 	if addr.Is4() {
 		sa := (*syscall.RawSockaddrInet4)(unsafe.Pointer(storage))
@@ -225,7 +218,7 @@ func toSockaddr(ap netip.AddrPort) (*C.struct_sockaddr_storage, error) {
 	return storage, nil
 }
 
-func fromSockaddr(storage *C.struct_sockaddr_storage) netip.AddrPort {
+func fromSockaddr(storage *sockaddr_storage) netip.AddrPort {
 	if storage.ss_family == syscall.AF_INET {
 		sa := (*syscall.RawSockaddrInet4)(unsafe.Pointer(storage))
 		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), swapPort(sa.Port))

@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"net/netip"
@@ -40,16 +37,16 @@ func (p provider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error)
 }
 
 func (l *listener) open(addr netip.AddrPort) error {
-	if err := l.create(C.SL_RDMA_PS_TCP); err != nil {
+	if err := l.create(_RDMA_PS_TCP); err != nil {
 		return err
 	}
 	if err := l.provider.setTrafficClass(&l.cmID); err != nil {
 		return err
 	}
 	// Left alone, the option follows a setting of the host.
-	oneFamily := C.int(1)
-	if rc, err := C.sl_rdma_set_option(l.id, C.SL_RDMA_OPTION_ID, C.SL_RDMA_OPTION_ID_AFONLY, unsafe.Pointer(&oneFamily), C.sizeof_int); rc != 0 {
-		return callError("rdma_set_option", err)
+	oneFamily := int32(1)
+	if err := lib("rdma_set_option").do(l.id, _RDMA_OPTION_ID, _RDMA_OPTION_ID_AFONLY, &oneFamily, unsafe.Sizeof(oneFamily)); err != nil {
+		return err
 	}
 	if err := l.bind(addr); err != nil {
 		return err
@@ -82,18 +79,18 @@ func (l *listener) Listen(h verbs.ListenHandler) error {
 
 func (l *listener) listen(h verbs.ListenHandler, failed *sync.Once) error {
 	// Zero asks for the largest backlog, which counts only unread events.
-	if rc, err := C.sl_rdma_listen(l.id, 0); rc != 0 {
-		return callError("rdma_listen", err)
+	if err := lib("rdma_listen").do(l.id, 0); err != nil {
+		return err
 	}
 	return l.follow(func(ev cmEvent) {
 		switch ev.kind {
-		case C.SL_RDMA_CM_EVENT_CONNECT_REQUEST:
+		case _RDMA_CM_EVENT_CONNECT_REQUEST:
 			l.request(ev, h)
 			// This event was read by luck, and no request can be served.
 			if err := checkIdentity(); err != nil {
 				failed.Do(func() { h.Failed(err) })
 			}
-		case C.SL_RDMA_CM_EVENT_DEVICE_REMOVAL, C.SL_RDMA_CM_EVENT_ADDR_CHANGE, channelBroken:
+		case _RDMA_CM_EVENT_DEVICE_REMOVAL, _RDMA_CM_EVENT_ADDR_CHANGE, channelBroken:
 			failed.Do(func() { h.Failed(ev.cause()) })
 		}
 	})
@@ -105,9 +102,7 @@ func (l *listener) request(ev cmEvent, h verbs.ListenHandler) {
 	e := &endpoint{cmID: cmID{id: ev.id}}
 	err := e.openChannel()
 	if err == nil {
-		if rc, errno := C.sl_rdma_migrate_id(e.id, e.channel); rc != 0 {
-			err = callError("rdma_migrate_id", errno)
-		}
+		err = lib("rdma_migrate_id").do(e.id, e.channel)
 	}
 	if err != nil {
 		e.close() // which rejects the request

@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"fmt"
@@ -11,7 +8,6 @@ import (
 	"strings"
 	"syscall"
 	"time"
-	"unsafe"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -44,13 +40,13 @@ func (p provider) setTrafficClass(c *cmID) error {
 	if p.options.TrafficClass == 0 {
 		return nil
 	}
-	return c.setByte(C.SL_RDMA_OPTION_ID_TOS, p.options.TrafficClass)
+	return c.setByte(_RDMA_OPTION_ID_TOS, p.options.TrafficClass)
 }
 
 // setAckTimeout ignores a failure, which means a kernel before 5.1. iWARP leaves
 // retransmission to TCP.
 func (e *endpoint) setAckTimeout() {
-	_ = e.setByte(C.SL_RDMA_OPTION_ID_ACK_TIMEOUT, ackExponent(e.ackTimeout, e.dev.limits))
+	_ = e.setByte(_RDMA_OPTION_ID_ACK_TIMEOUT, ackExponent(e.ackTimeout, e.dev.limits))
 }
 
 // ackExponent returns the least n for which 4.096 µs × 2^n is no shorter than timeout.
@@ -78,16 +74,13 @@ func ackExponent(timeout time.Duration, l verbs.Limits) uint8 {
 }
 
 // retryCount is the most that there is, except on Soft-RoCE, where 7 means for ever.
-func retryCount(l verbs.Limits) C.uint8_t {
+func retryCount(l verbs.Limits) uint8 {
 	if l.KernelDriven {
 		return 6
 	}
 	return 7
 }
 
-func (c *cmID) setByte(option C.int, value uint8) error {
-	if rc, err := C.sl_rdma_set_option(c.id, C.SL_RDMA_OPTION_ID, option, unsafe.Pointer(&value), 1); rc != 0 {
-		return callError("rdma_set_option", err)
-	}
-	return nil
+func (c *cmID) setByte(option int32, value uint8) error {
+	return lib("rdma_set_option").do(c.id, _RDMA_OPTION_ID, option, &value, 1)
 }

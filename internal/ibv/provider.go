@@ -1,23 +1,16 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-/*
-#cgo LDFLAGS: -ldl -lpthread
-#include <stdlib.h>
-#include "shim.h"
-*/
-import "C"
 
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -35,62 +28,25 @@ func Open(options verbs.Options) (verbs.Provider, error) {
 	return provider{options}, nil
 }
 
-var libraries struct {
-	// mu is held while a library is loaded, and guards loaded.
-	mu     sync.Mutex
-	loaded bool
-}
-
-func load() error {
-	libraries.mu.Lock()
-	defer libraries.mu.Unlock()
-	if libraries.loaded {
-		return nil
-	}
-	var why [256]C.char
-	if C.sl_load(&why[0], C.size_t(len(why))) != 0 {
-		return orShortage(fmt.Errorf("%w: cannot load the RDMA libraries (%s); install rdma-core (on Debian: libibverbs1, librdmacm1 and ibverbs-providers)",
-			errors.ErrUnsupported, C.GoString(&why[0])))
-	}
-	libraries.loaded = true
-	return nil
-}
-
-// loadProviders repeats what libibverbs does only once, even if it had no
-// descriptor to spare then or the providers were not yet installed.
-func loadProviders() {
-	libraries.mu.Lock()
-	defer libraries.mu.Unlock()
-	dir := filepath.Dir(C.GoString(C.sl_verbs_path()))
-	for _, config := range namesIn("/etc/libibverbs.d", "*.driver") {
-		pattern := "lib" + strings.TrimSuffix(config, ".driver") + "-rdmav*.so"
-		for _, name := range namesIn(filepath.Join(dir, "libibverbs"), pattern) {
-			path := C.CString(filepath.Join(dir, "libibverbs", name))
-			C.sl_load_provider(path)
-			C.free(unsafe.Pointer(path))
-		}
-	}
-}
-
 // withDevices lends f the device list.
-func withDevices(f func([]*C.struct_sl_ibv_device)) error {
-	var n C.int
-	list, err := C.sl_ibv_get_device_list(&n)
+func withDevices(f func([]*ibv_device)) error {
+	var n int32
+	list, err := create[*ibv_device](lib("ibv_get_device_list"), &n)
 	if list == nil {
 		if errors.Is(err, syscall.ENOSYS) { // the kernel's ib_uverbs module is not loaded
 			return nil
 		}
-		return orShortage(callError("ibv_get_device_list", err))
+		return orShortage(err)
 	}
-	defer C.sl_ibv_free_device_list(list)
+	defer lib("ibv_free_device_list").call(list)
 	f(unsafe.Slice(list, n))
 	return nil
 }
 
-func deviceName(d *C.struct_sl_ibv_device) string { return C.GoString(&d.name[0]) }
+func deviceName(d *ibv_device) string { return unix.ByteSliceToString(d.name[:]) }
 
 func listedDevices() (names []string, err error) {
-	err = withDevices(func(list []*C.struct_sl_ibv_device) {
+	err = withDevices(func(list []*ibv_device) {
 		for _, d := range list {
 			names = append(names, deviceName(d))
 		}
@@ -127,7 +83,7 @@ func (p provider) Query(name string) (info verbs.DeviceInfo, err error) {
 		return info, err
 	}
 	found := false
-	listErr := withDevices(func(list []*C.struct_sl_ibv_device) {
+	listErr := withDevices(func(list []*ibv_device) {
 		for _, d := range list {
 			if deviceName(d) == name {
 				found = true

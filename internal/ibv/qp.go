@@ -1,21 +1,11 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-/*
-#cgo nocallback sl_post
-#cgo nocallback sl_poll
-#cgo nocallback sl_arm
-#include <stdlib.h>
-#include "shim.h"
-*/
-import "C"
 
 import (
 	"errors"
 	"fmt"
 	"syscall"
-	"unsafe"
 
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
@@ -26,147 +16,188 @@ const (
 	batchSize     = 16
 )
 
-// A batch is where work requests are laid out. It is C memory, so that it can
-// hold pointers into itself.
-type batch struct {
-	recvs    [batchSize]C.struct_sl_ibv_recv_wr
-	recvSGEs [batchSize]C.struct_sl_ibv_sge
-	sends    [batchSize]C.struct_sl_ibv_send_wr
-	sendSGEs [batchSize]C.struct_sl_ibv_sge
-	wcs      [batchSize]C.struct_sl_ibv_wc
-}
-
+// A qp lays its work requests and its calls out once, and then fills in only what changes. It is on
+// the heap, where nothing moves, so it can hold its own addresses as numbers.
 type qp struct {
-	qp      *C.struct_sl_ibv_qp
-	cq      *C.struct_sl_ibv_cq
-	pd      *C.struct_sl_ibv_pd
-	b       *batch
+	postRecv, postSend, poll, arm frame
+	// Each request is chained to the next, so a list of n is the last n.
+	recvs [batchSize]recvSlot
+	sends [batchSize]sendSlot
+	wcs   [batchSize]ibv_wc
+	// refused is where a post that fails names the request.
+	refused uintptr
+
+	pd      *ibv_pd
 	channel verbs.Channel
 	iwarp   bool
 	// firstFailure is the status of the first completion that failed.
 	firstFailure verbs.Status
 }
 
-func newQP(raw *C.struct_sl_ibv_qp, cq *C.struct_sl_ibv_cq, pd *C.struct_sl_ibv_pd, channel verbs.Channel) *qp {
-	b := (*batch)(C.malloc(C.size_t(unsafe.Sizeof(batch{})))) // cgo's malloc never returns nil
-	// Clear it as bytes, or the garbage collector would look at stale pointers.
-	clear(unsafe.Slice((*byte)(unsafe.Pointer(b)), unsafe.Sizeof(batch{})))
-	return &qp{qp: raw, cq: cq, pd: pd, b: b, channel: channel}
+type recvSlot struct {
+	ibv_recv_wr
+	sge ibv_sge
 }
 
-func (q *qp) free() {
-	C.free(unsafe.Pointer(q.b))
-	q.b = nil
+type sendSlot struct {
+	ibv_send_wr
+	sge ibv_sge
+}
+
+func newQP(raw *ibv_qp, cq *ibv_cq, pd *ibv_pd, channel verbs.Channel) *qp {
+	q := onHeap(&qp{pd: pd, channel: channel})
+	q.postRecv = frame{function: raw.context.post_recv, args: arguments{address(raw), 0, address(&q.refused)}}
+	q.postSend = frame{function: raw.context.post_send, args: q.postRecv.args}
+	q.poll = frame{function: cq.context.poll_cq, args: arguments{address(cq), 0, address(&q.wcs)}}
+	q.arm = frame{function: cq.context.req_notify_cq, args: arguments{address(cq)}}
+	for i := range batchSize {
+		r, s := &q.recvs[i], &q.sends[i]
+		r.sg_list, r.num_sge, s.sg_list = address(&r.sge), 1, address(&s.sge)
+		if i > 0 {
+			q.recvs[i-1].next, q.sends[i-1].next = address(r), address(s)
+		}
+	}
+	return q
 }
 
 func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 	for len(recvs)+len(sends) > 0 {
-		nr, ns := min(len(recvs), batchSize), min(len(sends), batchSize)
-		if nr < len(recvs) {
-			ns = 0 // all receives come first
+		var first *frame
+		if n := min(len(sends), batchSize); n > 0 && len(recvs) <= batchSize { // all receives come first
+			slots := q.sends[batchSize-n:]
+			for i := range slots {
+				s, wr := &sends[i], &slots[i]
+				wr.wr_id, wr.num_sge, wr.opcode, wr.send_flags = s.ID, 1, _IBV_WR_SEND, 0
+				wr.invalidate_rkey, wr.remote_addr, wr.rkey = 0, 0, 0 // Soft-RoCE refuses a bind with a key left over
+				if s.Signal {
+					wr.send_flags = _IBV_SEND_SIGNALED
+				}
+				switch {
+				case s.Op > verbs.OpSendInline:
+					wr.oneSided(s, q.iwarp)
+					continue
+				case s.Op == verbs.OpSend:
+				case len(s.Buf) > maxInlineSize:
+					return fmt.Errorf("posting an inline send: %w", syscall.EMSGSIZE)
+				default:
+					wr.send_flags |= _IBV_SEND_INLINE
+				}
+				wr.sge = sgeOf(s.Buf, s.Region)
+			}
+			q.postSend.args[1] = address(&slots[0])
+			first, sends = &q.postSend, sends[n:]
 		}
-		sendList, err := q.b.layOutSends(sends[:ns], q.iwarp)
-		if err != nil {
-			return err
+		if n := min(len(recvs), batchSize); n > 0 {
+			slots := q.recvs[batchSize-n:]
+			for i := range slots {
+				r, wr := &recvs[i], &slots[i]
+				wr.wr_id, wr.sge = r.ID, sgeOf(r.Buf, r.Region)
+			}
+			q.postRecv.args[1], q.postRecv.next = address(&slots[0]), address(first)
+			first, recvs = &q.postRecv, recvs[n:]
 		}
-		if code := C.sl_post(address(q.qp), address(q.b.layOutRecvs(recvs[:nr])), address(sendList)); code != 0 {
-			return codeError("posting to the queue pair", code)
+		if errno := invoke(first); int32(first.result) != 0 {
+			return callError("posting to the queue pair", failure(first.result, errno))
 		}
-		recvs, sends = recvs[nr:], sends[ns:]
 	}
 	return nil
 }
 
-// address is for C memory only, which never moves.
-func address[T any](p *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(p))) }
-
-func sgeOf(b []byte, lkey uint32) C.struct_sl_ibv_sge {
-	return C.struct_sl_ibv_sge{addr: C.uint64_t(verbs.Address(b)), length: C.uint32_t(len(b)), lkey: C.uint32_t(lkey)}
+func sgeOf(b []byte, r *verbs.Region) ibv_sge {
+	return ibv_sge{addr: verbs.Address(b), length: uint32(len(b)), lkey: r.LKey}
 }
 
-func (b *batch) layOutRecvs(recvs []verbs.RecvWR) (list *C.struct_sl_ibv_recv_wr) {
-	for i := len(recvs) - 1; i >= 0; i-- {
-		r := &recvs[i]
-		b.recvSGEs[i] = sgeOf(r.Buf, r.Region.LKey)
-		b.recvs[i] = C.struct_sl_ibv_recv_wr{wr_id: C.uint64_t(r.ID), next: list, sg_list: &b.recvSGEs[i], num_sge: 1}
-		list = &b.recvs[i]
-	}
-	return list
-}
-
-func (b *batch) layOutSends(sends []verbs.SendWR, iwarp bool) (list *C.struct_sl_ibv_send_wr, err error) {
-	for i := len(sends) - 1; i >= 0; i-- {
-		s, wr := &sends[i], &b.sends[i]
-		*wr = C.struct_sl_ibv_send_wr{wr_id: C.uint64_t(s.ID), next: list, sg_list: &b.sendSGEs[i], num_sge: 1, opcode: C.SL_IBV_WR_SEND}
-		list = wr
-		if s.Signal {
-			wr.send_flags = C.SL_IBV_SEND_SIGNALED
+// oneSided fills in the fields that a send does not have.
+func (wr *sendSlot) oneSided(s *verbs.SendWR, iwarp bool) {
+	switch s.Op {
+	case verbs.OpRead:
+		wr.opcode, wr.sge, wr.remote_addr, wr.rkey = _IBV_WR_RDMA_READ, sgeOf(s.Buf, s.Region), s.RemoteAddr, s.RemoteKey
+		if len(s.Buf) == 0 && !iwarp { // iWARP names the target on the wire, and others take a length of 0 for 2 GiB
+			wr.num_sge = 0
 		}
-		switch s.Op {
-		case verbs.OpSend:
-			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
-		case verbs.OpSendInline:
-			if len(s.Buf) > maxInlineSize {
-				return nil, fmt.Errorf("posting an inline send: %w", syscall.EMSGSIZE)
-			}
-			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
-			wr.send_flags |= C.SL_IBV_SEND_INLINE
-		case verbs.OpRead:
-			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
-			wr.opcode, wr.remote_addr, wr.rkey = C.SL_IBV_WR_RDMA_READ, C.uint64_t(s.RemoteAddr), C.uint32_t(s.RemoteKey)
-			if len(s.Buf) == 0 && !iwarp { // iWARP names the target on the wire, and others take a length of 0 for 2 GiB
-				wr.num_sge = 0
-			}
-		case verbs.OpWrite:
-			b.sendSGEs[i] = sgeOf(s.Buf, s.Region.LKey)
-			wr.opcode, wr.remote_addr, wr.rkey = C.SL_IBV_WR_RDMA_WRITE, C.uint64_t(s.RemoteAddr), C.uint32_t(s.RemoteKey)
-		case verbs.OpBind:
-			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_BIND_MW, nil, 0
-			wr.mw, wr.mw_rkey = s.Window.Handle.(*C.struct_sl_ibv_mw), C.uint32_t(s.Window.Key)
-			wr.mw_mr, wr.mw_access = s.Region.Handle.(*C.struct_sl_ibv_mr), C.SL_IBV_ACCESS_REMOTE_READ
-			if s.Writable {
-				wr.mw_access |= C.SL_IBV_ACCESS_REMOTE_WRITE
-			}
-			wr.mw_addr, wr.mw_length = C.uint64_t(verbs.Address(s.Buf)), C.uint64_t(len(s.Buf))
-		case verbs.OpInvalidate:
-			wr.opcode, wr.sg_list, wr.num_sge = C.SL_IBV_WR_LOCAL_INV, nil, 0
-			wr.invalidate_rkey = C.uint32_t(s.Window.Key)
-			// Providers name the window of the next bind by this field, and never update it.
-			s.Window.Handle.(*C.struct_sl_ibv_mw).rkey = wr.invalidate_rkey
+	case verbs.OpWrite:
+		wr.opcode, wr.sge, wr.remote_addr, wr.rkey = _IBV_WR_RDMA_WRITE, sgeOf(s.Buf, s.Region), s.RemoteAddr, s.RemoteKey
+	case verbs.OpBind:
+		wr.opcode, wr.num_sge = _IBV_WR_BIND_MW, 0
+		wr.mw, wr.mw_rkey = address(s.Window.Handle.(*ibv_mw)), s.Window.Key
+		wr.mw_mr, wr.mw_access = address(s.Region.Handle.(*ibv_mr)), _IBV_ACCESS_REMOTE_READ
+		if s.Writable {
+			wr.mw_access |= _IBV_ACCESS_REMOTE_WRITE
 		}
+		wr.mw_addr, wr.mw_length = verbs.Address(s.Buf), uint64(len(s.Buf))
+	case verbs.OpInvalidate:
+		wr.opcode, wr.num_sge, wr.invalidate_rkey = _IBV_WR_LOCAL_INV, 0, s.Window.Key
+		// Providers name the window of the next bind by this field, and never update it.
+		s.Window.Handle.(*ibv_mw).rkey = s.Window.Key
 	}
-	return list, nil
 }
 
 func (q *qp) Poll(out []verbs.Completion) (int, bool, error) {
-	n := int(C.sl_poll(address(q.cq), C.int(min(len(out), batchSize)), address(&q.b.wcs)))
+	q.poll.args[1] = uintptr(min(len(out), batchSize))
+	invoke(&q.poll)
+	n := int(int32(q.poll.result))
 	if n < 0 {
 		return 0, false, errors.New("ibv_poll_cq failed; see the kernel log")
 	}
 	for i := range n {
-		wc := &q.b.wcs[i]
-		out[i] = verbs.Completion{ID: uint64(wc.wr_id), Status: verbs.Status(wc.status), Vendor: uint32(wc.vendor_err), Size: int(wc.byte_len)}
+		wc := &q.wcs[i]
+		out[i] = verbs.Completion{ID: wc.wr_id, Status: verbs.Status(wc.status), Vendor: wc.vendor_err, Size: int(wc.byte_len)}
 		if q.firstFailure == verbs.Success {
-			q.firstFailure = out[i].Status
+			q.firstFailure = verbs.Status(wc.status)
 		}
 	}
 	return n, n > 0, nil
 }
 
-func (q *qp) Arm() error { return codeError("ibv_req_notify_cq", C.sl_arm(q.cq)) }
+func (q *qp) Arm() error {
+	if errno := invoke(&q.arm); int32(q.arm.result) != 0 {
+		return callError("ibv_req_notify_cq", failure(q.arm.result, errno))
+	}
+	return nil
+}
+
+// cqEvents gets and acknowledges the events of a channel that has one CQ. It is on the heap.
+type cqEvents struct {
+	get, ack    frame
+	cq, context uintptr
+}
+
+func (c *cqEvents) layOut(channel *ibv_comp_channel, cq *ibv_cq) {
+	c.ack = frame{function: lib("ibv_ack_cq_events").address, args: arguments{address(cq), 1}}
+	c.get = frame{function: lib("ibv_get_cq_event").address, args: arguments{address(channel), address(&c.cq), address(&c.context)}, next: address(&c.ack)}
+}
+
+// take reports whether there was an event. It does not block, so no signal interrupts it.
+func (c *cqEvents) take() bool {
+	c.cq = 0
+	if c.get.function != 0 {
+		invoke(&c.get)
+	}
+	return c.cq != 0
+}
 
 func (q *qp) Channel() verbs.Channel { return q.channel }
 
 func (q *qp) NewWindow() (*verbs.Window, error) {
-	mw, err := C.sl_alloc_mw(q.pd)
+	mw, err := allocWindow(q.pd)
 	if mw == nil {
-		return nil, callError("ibv_alloc_mw", err)
+		return nil, err
 	}
-	w := &verbs.Window{Key: uint32(mw.rkey), Handle: mw}
+	w := &verbs.Window{Key: mw.rkey, Handle: mw}
 	w.NextKey()
 	return w, nil
 }
 
 func (q *qp) CloseWindow(w *verbs.Window) error {
-	return destroyError("ibv_dealloc_mw", C.sl_dealloc_mw(w.Handle.(*C.struct_sl_ibv_mw)))
+	mw := w.Handle.(*ibv_mw)
+	return destroy(deallocWindow(mw), mw)
 }
+
+func allocWindow(pd *ibv_pd) (*ibv_mw, error) {
+	if pd.context.alloc_mw == 0 {
+		return nil, callError("ibv_alloc_mw", syscall.EOPNOTSUPP)
+	}
+	return create[ibv_mw](function{"ibv_alloc_mw", pd.context.alloc_mw}, pd, _IBV_MW_TYPE_2)
+}
+
+func deallocWindow(mw *ibv_mw) function { return function{"ibv_dealloc_mw", mw.context.dealloc_mw} }

@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"errors"
@@ -33,7 +30,7 @@ func (p presence) lost() bool {
 
 // hold sets anchor and presence, for a device that has the address addr.
 func (d *device) hold(addr netip.Addr) error {
-	fd, err := unix.Open(C.GoString(&d.ctx.device.dev_path[0])+"/ibdev", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(unix.ByteSliceToString(d.ctx.device.dev_path[:])+"/ibdev", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.EMFILE) {
 		return callError("open", err)
 	}
@@ -49,7 +46,7 @@ func (d *device) hold(addr netip.Addr) error {
 	}
 	// The address leads elsewhere, as when two devices share it. This takes a lasting
 	// reference to all of them. It fails in versions that never free a context.
-	C.sl_rdma_get_devices(nil)
+	lib("rdma_get_devices").call(nil)
 	return nil
 }
 
@@ -85,10 +82,10 @@ func (d *device) close() bool {
 	d.registering.Lock()
 	defer d.registering.Unlock()
 	for mr := range d.regions {
-		C.sl_ibv_dereg_mr(mr)
+		_ = lib("ibv_dereg_mr").try(mr)
 	}
 	clear(d.regions)
-	C.sl_ibv_dealloc_pd(d.pd)
+	_ = lib("ibv_dealloc_pd").try(d.pd)
 	// librdmacm closes the context only when it next meets an unknown device. This lets
 	// go of the kernel's side now, and leaves it descriptors on which every command fails.
 	_ = unix.Dup3(null, int(d.ctx.cmd_fd), unix.O_CLOEXEC)

@@ -1,9 +1,6 @@
-//go:build linux && cgo
+//go:build linux && (cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
-
-// #include "shim.h"
-import "C"
 
 import (
 	"context"
@@ -32,7 +29,7 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 	if err != nil {
 		return err
 	}
-	var src *C.struct_sockaddr_storage
+	var src *sockaddr_storage
 	if local.IsValid() {
 		src, err = toSockaddr(local)
 		if err != nil {
@@ -42,14 +39,15 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 	if err := p.scout(local.Addr(), remote.Addr()); err != nil {
 		return err
 	}
-	if err := e.create(C.SL_RDMA_PS_TCP); err != nil {
+	if err := e.create(_RDMA_PS_TCP); err != nil {
 		return err
 	}
 	if err := p.setTrafficClass(&e.cmID); err != nil {
 		return err
 	}
-	await := func(call string, rc C.int, err error) error {
-		if rc == 0 {
+	await := func(call string, errno syscall.Errno) error {
+		var err error = errno
+		if errno == 0 {
 			select {
 			case err = <-e.resolved:
 			case <-ctx.Done():
@@ -65,20 +63,20 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 		return noPath(remote.Addr(), callError(call, err))
 	}
 	// Reading an event writes to the id, so it must not overlap these calls.
-	rc, errno := C.sl_rdma_resolve_addr(e.id, src, dst, resolveTimeoutMillis)
+	errno := lib("rdma_resolve_addr").try(e.id, src, dst, resolveTimeoutMillis)
 	if err := e.follow(e.cmEvent); err != nil {
 		return err
 	}
-	if err := await("rdma_resolve_addr", rc, errno); err != nil {
+	if err := await("rdma_resolve_addr", errno); err != nil {
 		return err
 	}
 	if err := e.locate(p); err != nil {
 		return err
 	}
 	e.mu.Lock()
-	rc, errno = C.sl_rdma_resolve_route(e.id, resolveTimeoutMillis)
+	errno = lib("rdma_resolve_route").try(e.id, resolveTimeoutMillis)
 	e.mu.Unlock()
-	return await("rdma_resolve_route", rc, errno)
+	return await("rdma_resolve_route", errno)
 }
 
 func noPath(remote netip.Addr, cause error) error {

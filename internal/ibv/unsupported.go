@@ -1,4 +1,4 @@
-//go:build !linux || !cgo
+//go:build !linux || !(cgo || (sluice_purego && (amd64 || arm64)))
 
 package ibv
 
@@ -13,7 +13,8 @@ import (
 // Open says why this build has no RDMA.
 func Open(verbs.Options) (verbs.Provider, error) {
 	if runtime.GOOS == "linux" {
-		return nil, fmt.Errorf("%w: this program was built without cgo; build it with CGO_ENABLED=1 to use RDMA", errors.ErrUnsupported)
+		return nil, fmt.Errorf("%w: this program was built without cgo; to use RDMA, build it with CGO_ENABLED=1, "+
+			"or on amd64 and arm64 with -tags sluice_purego", errors.ErrUnsupported)
 	}
 	return nil, fmt.Errorf("%w: RDMA needs Linux", errors.ErrUnsupported)
 }
