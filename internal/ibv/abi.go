@@ -41,6 +41,8 @@ const (
 	_IBV_EVENT_QP_ACCESS_ERR = 3
 	_IBV_EVENT_COMM_EST      = 4
 	_IBV_EVENT_DEVICE_FATAL  = 8
+	_IBV_EVENT_PORT_ACTIVE   = 9
+	_IBV_EVENT_PORT_ERR      = 10
 
 	_RDMA_PS_TCP                = 0x106
 	_RDMA_PS_UDP                = 0x111

@@ -5,13 +5,10 @@ package ibv
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"syscall"
-	"unsafe"
 
 	"go.uber.org/atomic"
 
@@ -42,12 +39,15 @@ type device struct {
 	registering sync.RWMutex
 
 	// mu guards the fields below. It is never held across a call that waits.
-	mu        sync.Mutex
-	removed   bool
+	mu      sync.Mutex
+	removed bool
+	// closed says that ctx may be gone.
+	closed    bool
 	endpoints int
 	regions   map[*ibv_mr]struct{}
 	// owners finds the endpoint that an asynchronous event is about, by the
-	// address of its CQ or QP. The events are watched while it is not empty.
+	// address of its CQ or QP. The events are watched while it is not empty, and
+	// otherwise read by the timer of removal.go.
 	owners map[uintptr]*endpoint
 	watch  fdwatch.Watch
 }
@@ -199,66 +199,4 @@ func (d *device) Deregister(r *verbs.Region) error {
 		d.mu.Unlock()
 	}
 	return err
-}
-
-// adopt routes the asynchronous events of a CQ or QP to e.
-func (d *device) adopt(object unsafe.Pointer, e *endpoint) (err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if len(d.owners) == 0 {
-		d.watch, err = fdwatch.Start(int(d.ctx.async_fd), d.readEvents)
-		if err != nil {
-			return err
-		}
-	}
-	d.owners[uintptr(object)] = e
-	return nil
-}
-
-func (d *device) disown(object unsafe.Pointer) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.owners, uintptr(object))
-	if len(d.owners) == 0 {
-		d.watch.Stop()
-	}
-}
-
-var fatalEvents = map[int32]error{
-	_IBV_EVENT_CQ_ERR:        errors.New("the completion queue failed or overran; see the kernel log"),
-	_IBV_EVENT_QP_FATAL:      errors.New("the device failed the queue pair; see the kernel log"),
-	_IBV_EVENT_QP_REQ_ERR:    errors.New("the peer sent an invalid request"),
-	_IBV_EVENT_QP_ACCESS_ERR: errors.New("the peer tried to reach memory that was not exposed to it"),
-	_IBV_EVENT_DEVICE_FATAL:  errors.New("the device had a fatal error; see the kernel log"),
-}
-
-func (d *device) readEvents(bool) {
-	for kind, hit, ok := d.nextEvent(); ok; kind, hit, ok = d.nextEvent() {
-		for _, e := range hit {
-			if kind == _IBV_EVENT_COMM_EST {
-				e.dataArrived()
-			} else if err := fatalEvents[kind]; err != nil {
-				e.deliver(verbs.Event{Kind: verbs.Fatal, Err: err})
-			}
-		}
-	}
-}
-
-func (d *device) nextEvent() (kind int32, hit []*endpoint, ok bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	var ev ibv_async_event
-	// With no owner, the watch has been stopped and the context may be gone.
-	if len(d.owners) == 0 || lib("ibv_get_async_event").try(d.ctx, &ev) != 0 {
-		return 0, nil, false
-	}
-	// The object cannot be destroyed, and its address reused, until the event
-	// is acknowledged. It may belong to another user of librdmacm.
-	defer lib("ibv_ack_async_event").call(&ev)
-	if ev.event_type == _IBV_EVENT_DEVICE_FATAL {
-		hit = slices.Collect(maps.Values(d.owners))
-	} else if e := d.owners[ev.element]; e != nil {
-		hit = append(hit, e)
-	}
-	return ev.event_type, hit, true
 }

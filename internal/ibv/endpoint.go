@@ -23,6 +23,7 @@ const rnrRetryCount = 0
 type endpoint struct {
 	cmID
 	dev           *device
+	port          int
 	local, remote netip.AddrPort
 	ackTimeout    time.Duration
 	resolved      chan error // the outcome of each step of Resolve
@@ -60,7 +61,7 @@ func (e *endpoint) locate(p provider) error {
 	if err := dev.enter(); err != nil {
 		return err
 	}
-	e.dev, e.ackTimeout = dev, p.options.AckTimeout
+	e.dev, e.port, e.ackTimeout = dev, int(e.id.port_num), p.options.AckTimeout
 	e.setAckTimeout() // before the route is resolved, so that the request carries it
 	return nil
 }
@@ -79,7 +80,7 @@ func (e *endpoint) LocalAddr() netip.AddrPort  { return e.local }
 func (e *endpoint) RemoteAddr() netip.AddrPort { return e.remote }
 
 func (e *endpoint) Port() (verbs.PortInfo, error) {
-	port, err := queryPort(e.dev.ctx, int(e.id.port_num))
+	port, err := queryPort(e.dev.ctx, e.port)
 	if err == nil && e.softRoCE() && carrierLost(port.Device) {
 		port.State = verbs.PortDown
 	}

@@ -52,6 +52,7 @@ func (d *device) hold(addr netip.Addr) error {
 
 func (d *device) watchForRemoval() {
 	time.AfterFunc(removalCheck, func() {
+		d.readEvents(false)
 		if !d.presence.lost() || !d.evict() || !d.close() {
 			d.watchForRemoval()
 		}
@@ -86,6 +87,9 @@ func (d *device) close() bool {
 	}
 	clear(d.regions)
 	_ = lib("ibv_dealloc_pd").try(d.pd)
+	d.mu.Lock()
+	d.closed = true
+	d.mu.Unlock()
 	// librdmacm closes the context only when it next meets an unknown device. This lets
 	// go of the kernel's side now, and leaves it descriptors on which every command fails.
 	_ = unix.Dup3(null, int(d.ctx.cmd_fd), unix.O_CLOEXEC)

@@ -13,6 +13,8 @@
 //   hold-rtr      so does a dialer's move to RTR, which is inside rdma_get_cm_event
 //   hold-error    and the move to the error state, with which a disconnect begins
 //
+// device_life.h has more.
+//
 // Each call of interest adds a line to $QUIRKS/calls.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -237,6 +239,8 @@ INTERRUPTIBLE(rdma_resolve_route, (struct rdma_cm_id *id, int timeout), (id, tim
 INTERRUPTIBLE(rdma_connect, (struct rdma_cm_id *id, struct rdma_conn_param *p), (id, p))
 INTERRUPTIBLE(rdma_accept, (struct rdma_cm_id *id, struct rdma_conn_param *p), (id, p))
 
+#include "device_life.h"
+
 // Sluice looks each call up in the library's own handle, where a preloaded name does not count.
 void *dlvsym(void *library, const char *name, const char *version) {
 #define EXPORTED(call) if (!strcmp(name, #call)) return call;
@@ -246,5 +250,6 @@ void *dlvsym(void *library, const char *name, const char *version) {
 	HOOK(ibv_reg_mr) HOOK(ibv_reg_mr_iova2) HOOK(ibv_dereg_mr)
 	HOOK(rdma_get_cm_event) HOOK(rdma_ack_cm_event)
 	HOOK(rdma_bind_addr) HOOK(rdma_listen) HOOK(rdma_resolve_route) HOOK(rdma_connect) HOOK(rdma_accept)
+	HOOK(ibv_get_async_event)
 	return next_dlvsym(library, name, version);
 }

@@ -1,0 +1,16 @@
+// The part of shim.c that is about a device's ports and its removal.
+//
+//   event-T-P     the next read of an asynchronous event gets one of type T, about port P
+
+static int hook_ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+	static const int made_up[][2] = {{IBV_EVENT_DEVICE_FATAL, 0}, {IBV_EVENT_PORT_ERR, 1}, {IBV_EVENT_PORT_ERR, 2}};
+	for (size_t i = 0; i < sizeof made_up / sizeof *made_up; i++) {
+		char quirk[32];
+		snprintf(quirk, sizeof quirk, "event-%d-%d", made_up[i][0], made_up[i][1]);
+		if (unlinkat(folder, quirk, 0) != 0) continue;
+		*event = (struct ibv_async_event){.event_type = made_up[i][0], .element.port_num = made_up[i][1]};
+		record("%s", quirk);
+		return 0;
+	}
+	return REAL(ibv_get_async_event)(context, event);
+}
