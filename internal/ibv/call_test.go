@@ -43,7 +43,7 @@ func standIn(t testing.TB) func(name string) function {
 
 func standInQP(t testing.TB) (*qp, func(string) function) {
 	c := standIn(t)
-	return newQP(pointer[ibv_qp](c("qp").address), pointer[ibv_cq](c("cq").address), nil, nil), c
+	return newQP(pointer[ibv_qp](c("qp").address), pointer[ibv_cq](c("cq").address), new(device), nil), c
 }
 
 var (

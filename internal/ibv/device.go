@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"go.uber.org/atomic"
 
@@ -23,6 +24,9 @@ type device struct {
 	ctx *ibv_context
 	// turn picks the completion vector of the next CQ.
 	turn atomic.Uint32
+	// dead says that the device touches no memory any more, and firstEIO since when that is awaited.
+	dead     atomic.Bool
+	firstEIO func() time.Time
 
 	// opening guards the fields up to pd, until pd is set.
 	opening sync.Mutex
@@ -71,7 +75,7 @@ func (p provider) deviceOf(id *rdma_cm_id, addr netip.Addr) (*device, error) {
 	}
 	v, ok := devices.Load(id.verbs)
 	if !ok {
-		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, regions: map[*ibv_mr]struct{}{}, owners: map[uintptr]*endpoint{}})
+		v, _ = devices.LoadOrStore(id.verbs, &device{ctx: id.verbs, firstEIO: sync.OnceValue(time.Now), regions: map[*ibv_mr]struct{}{}, owners: map[uintptr]*endpoint{}})
 	}
 	d := v.(*device)
 	if err := d.open(addr); err != nil {
@@ -192,7 +196,7 @@ func (d *device) Deregister(r *verbs.Region) error {
 	if !live {
 		return nil // it went with the device
 	}
-	err := destroy(lib("ibv_dereg_mr"), mr)
+	err := d.destroy(lib("ibv_dereg_mr"), mr)
 	if err != nil {
 		d.mu.Lock()
 		d.regions[mr] = struct{}{}

@@ -224,8 +224,7 @@ func (e *endpoint) CreateQP(want verbs.Caps, h verbs.Handler) (verbs.QP, verbs.C
 	if err := lib("rdma_create_qp").do(e.id, e.dev.pd, &attr); err != nil {
 		return nil, verbs.Caps{}, err
 	}
-	e.qp = newQP(e.id.qp, e.cq, e.dev.pd, e.compFile)
-	e.qp.iwarp = e.dev.limits.IWARP
+	e.qp = newQP(e.id.qp, e.cq, e.dev, e.compFile)
 	e.handlerMu.Lock()
 	e.handler = h
 	e.handlerMu.Unlock()
@@ -295,13 +294,13 @@ func (e *endpoint) Destroy() (err error) {
 	if e.qp != nil {
 		// rdma_destroy_qp would hide a failure.
 		e.dev.disown(unsafe.Pointer(e.id.qp))
-		err = destroy(lib("ibv_destroy_qp"), e.id.qp)
+		err = e.dev.destroy(lib("ibv_destroy_qp"), e.id.qp)
 		e.id.qp = nil
 		e.qp = nil
 	}
 	if e.cq != nil {
 		e.dev.disown(unsafe.Pointer(e.cq))
-		_ = lib("ibv_destroy_cq").try(e.cq)
+		_ = e.dev.destroy(lib("ibv_destroy_cq"), e.cq)
 		e.cq = nil
 	}
 	if e.compChannel != nil {

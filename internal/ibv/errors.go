@@ -26,15 +26,6 @@ func needsPermission(call string) bool {
 	return strings.HasPrefix(call, "ibv_") || call == "rdma_create_event_channel" || call == "rdma_bind_addr" || call == "rdma_resolve_addr"
 }
 
-// destroy frees an object. EIO means that the device was removed, and that the kernel has
-// freed it already.
-func destroy(f function, object any) error {
-	if err := f.do(object); !errors.Is(err, syscall.EIO) {
-		return err
-	}
-	return nil
-}
-
 // The kernel takes a command only from a thread that shares the very credentials
 // with which the descriptor was opened. A change of user gives each thread a copy
 // of its own, so from then on a call works or fails by the thread that it runs on.

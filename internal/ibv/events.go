@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"syscall"
 	"unsafe"
 
 	"github.com/sluice-rdma/sluice/internal/fdwatch"
@@ -69,7 +70,14 @@ func (d *device) readEvents(bool) {
 // nextEvent needs mu.
 func (d *device) nextEvent() (kind int32, hit []*endpoint, ok bool) {
 	var ev ibv_async_event
-	if d.closed || lib("ibv_get_async_event").try(d.ctx, &ev) != 0 {
+	if d.closed {
+		return 0, nil, false
+	}
+	errno := lib("ibv_get_async_event").try(d.ctx, &ev)
+	if errno == syscall.EIO || errno == 0 && ev.event_type == _IBV_EVENT_DEVICE_FATAL {
+		d.dead.Store(true)
+	}
+	if errno != 0 {
 		return 0, nil, false
 	}
 	// The object cannot be destroyed, and its address reused, until the event

@@ -27,9 +27,8 @@ type qp struct {
 	// refused is where a post that fails names the request.
 	refused uintptr
 
-	pd      *ibv_pd
+	dev     *device
 	channel verbs.Channel
-	iwarp   bool
 	// firstFailure is the status of the first completion that failed.
 	firstFailure verbs.Status
 }
@@ -44,8 +43,8 @@ type sendSlot struct {
 	sge ibv_sge
 }
 
-func newQP(raw *ibv_qp, cq *ibv_cq, pd *ibv_pd, channel verbs.Channel) *qp {
-	q := onHeap(&qp{pd: pd, channel: channel})
+func newQP(raw *ibv_qp, cq *ibv_cq, dev *device, channel verbs.Channel) *qp {
+	q := onHeap(&qp{dev: dev, channel: channel})
 	q.postRecv = frame{function: raw.context.post_recv, args: arguments{address(raw), 0, address(&q.refused)}}
 	q.postSend = frame{function: raw.context.post_send, args: q.postRecv.args}
 	q.poll = frame{function: cq.context.poll_cq, args: arguments{address(cq), 0, address(&q.wcs)}}
@@ -74,7 +73,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 				}
 				switch {
 				case s.Op > verbs.OpSendInline:
-					wr.oneSided(s, q.iwarp)
+					wr.oneSided(s, q.dev.limits.IWARP)
 					continue
 				case s.Op == verbs.OpSend:
 				case len(s.Buf) > maxInlineSize:
@@ -179,7 +178,7 @@ func (c *cqEvents) take() bool {
 func (q *qp) Channel() verbs.Channel { return q.channel }
 
 func (q *qp) NewWindow() (*verbs.Window, error) {
-	mw, err := allocWindow(q.pd)
+	mw, err := allocWindow(q.dev.pd)
 	if mw == nil {
 		return nil, err
 	}
@@ -190,7 +189,7 @@ func (q *qp) NewWindow() (*verbs.Window, error) {
 
 func (q *qp) CloseWindow(w *verbs.Window) error {
 	mw := w.Handle.(*ibv_mw)
-	return destroy(deallocWindow(mw), mw)
+	return q.dev.destroy(deallocWindow(mw), mw)
 }
 
 func allocWindow(pd *ibv_pd) (*ibv_mw, error) {

@@ -83,10 +83,10 @@ func (d *device) close() bool {
 	d.registering.Lock()
 	defer d.registering.Unlock()
 	for mr := range d.regions {
-		_ = lib("ibv_dereg_mr").try(mr)
+		_ = d.destroy(lib("ibv_dereg_mr"), mr)
 	}
 	clear(d.regions)
-	_ = lib("ibv_dealloc_pd").try(d.pd)
+	_ = d.destroy(lib("ibv_dealloc_pd"), d.pd)
 	d.mu.Lock()
 	d.closed = true
 	d.mu.Unlock()

@@ -250,6 +250,6 @@ void *dlvsym(void *library, const char *name, const char *version) {
 	HOOK(ibv_reg_mr) HOOK(ibv_reg_mr_iova2) HOOK(ibv_dereg_mr)
 	HOOK(rdma_get_cm_event) HOOK(rdma_ack_cm_event)
 	HOOK(rdma_bind_addr) HOOK(rdma_listen) HOOK(rdma_resolve_route) HOOK(rdma_connect) HOOK(rdma_accept)
-	HOOK(ibv_get_async_event)
+	HOOK(ibv_get_async_event) HOOK(ibv_destroy_qp) HOOK(ibv_destroy_comp_channel)
 	return next_dlvsym(library, name, version);
 }
