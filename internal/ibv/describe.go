@@ -18,6 +18,7 @@ import (
 const (
 	vendorMellanox    = 0x02c9
 	vendorMellanoxPCI = 0x15b3
+	vendorChelsio     = 0x1425
 	vendorAmazon      = 0x1d0f
 	vendorSoftRoCE    = 0xffffff
 	vendorSoftIWARP   = 0x626d74

@@ -31,6 +31,7 @@ type device struct {
 	// opening guards the fields up to pd, until pd is set.
 	opening sync.Mutex
 	name    string
+	vendor  uint32
 	limits  verbs.Limits
 	relaxed bool
 	// anchor keeps librdmacm from freeing ctx, and so its address from being reused.
@@ -109,7 +110,7 @@ func (d *device) open(addr netip.Addr) error {
 	d.relaxed, _ = relaxedOrdering() // Open has checked it
 	// Processes start at different vectors, since many have only a few connections.
 	d.turn.Store(uint32(os.Getpid()))
-	d.name, d.limits, d.pd = deviceName(d.ctx.device), limitsOf(pd, &attr), pd
+	d.name, d.vendor, d.limits, d.pd = deviceName(d.ctx.device), attr.vendor_id, limitsOf(pd, &attr), pd
 	d.watchForRemoval()
 	return nil
 }

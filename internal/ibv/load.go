@@ -22,7 +22,7 @@ const (
 		ibv_get_async_event ibv_ack_async_event ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_reg_mr_iova2? ibv_dereg_mr
 		ibv_create_comp_channel ibv_destroy_comp_channel ibv_create_cq ibv_destroy_cq ibv_get_cq_event ibv_ack_cq_events
 		ibv_modify_qp ibv_destroy_qp verbs_allow_disassociate_destroy?`
-	cmSymbols = `rdma_get_devices rdma_create_event_channel rdma_destroy_event_channel rdma_create_id rdma_destroy_id
+	cmSymbols = `rdma_get_devices rdma_free_devices rdma_create_event_channel rdma_destroy_event_channel rdma_create_id rdma_destroy_id
 		rdma_migrate_id rdma_set_option rdma_bind_addr rdma_resolve_addr rdma_resolve_route rdma_create_qp rdma_listen
 		rdma_connect rdma_accept rdma_reject rdma_notify rdma_disconnect rdma_get_cm_event rdma_ack_cm_event`
 )

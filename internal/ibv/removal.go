@@ -97,5 +97,12 @@ func (d *device) close() bool {
 	devices.Delete(d.ctx)
 	d.anchor.close()
 	_ = unix.Close(int(d.presence))
+	// cxgb4 maps a page of the context, which keeps its file open. A new list makes librdmacm close the
+	// context, unless no device is left. Other drivers are spared it, since it opens every device.
+	if d.vendor == vendorChelsio {
+		if list, _ := lib("rdma_get_devices").call(nil); list != 0 {
+			lib("rdma_free_devices").call(list)
+		}
+	}
 	return true
 }

@@ -61,3 +61,13 @@ func TestEIOAloneIsNoProofThatAQPIsGone(t *testing.T) {
 		t.Errorf("the library has %q", freed)
 	}
 }
+
+func TestRemovalOfCxgb4DoesNotWaitForTheExit(t *testing.T) {
+	if !under(t, "cxgb4") {
+		return
+	}
+	addDevice(t)
+	must(t, newBareEnd(t, extraHost).Destroy())
+	removeDevice(t) // which waits for this process to let go
+	must(t, newBareEnd(t, near).Destroy())
+}

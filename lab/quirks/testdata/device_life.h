@@ -2,6 +2,7 @@
 //
 //   event-T-P     the next read of an asynchronous event gets one of type T, about port P
 //   detaching     every command to a device fails with EIO
+//   cxgb4         the vendor is Chelsio, and a context keeps its file open apart from its descriptor
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 
@@ -38,3 +39,10 @@ int ioctl(int fd, unsigned long request, ...) {
 	}
 FREEING(ibv_destroy_qp, struct ibv_qp)
 FREEING(ibv_destroy_comp_channel, struct ibv_comp_channel) // which fails until its CQ is freed
+
+int ibv_close_device(struct ibv_context *context) {
+	int *held = &second_hold[context->cmd_fd % 1024];
+	if (*held) close(*held);
+	*held = 0;
+	return REAL(ibv_close_device)(context);
+}

@@ -145,6 +145,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *list, struct ibv_sen
 }
 
 static __thread bool reading_event;
+static int second_hold[1024]; // on a context's file, by its descriptor
 
 // These two are exported, because librdmacm calls them too.
 
@@ -154,6 +155,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
 	struct ibv_context *context = REAL(ibv_open_device)(device);
 	if (!context) return NULL;
 	if (on("efa")) device->transport_type = IBV_TRANSPORT_UNSPECIFIED;
+	if (on("cxgb4")) second_hold[context->cmd_fd % 1024] = fcntl(context->cmd_fd, F_DUPFD_CLOEXEC, 3);
 	provider = context->ops;
 	context->ops.alloc_mw = alloc_mw;
 	context->ops.dealloc_mw = dealloc_mw;
@@ -173,6 +175,7 @@ static int hook_ibv_query_device(struct ibv_context *context, struct ibv_device_
 	int rc = REAL(ibv_query_device)(context, attr);
 	if (on("card")) attr->vendor_id = 0x02c9;
 	if (on("mana")) attr->vendor_id = 0x1414;
+	if (on("cxgb4")) attr->vendor_id = 0x1425;
 	if (on("efa")) attr->vendor_id = 0x1d0f;
 	if (on("no-guid") && attr->node_guid == rdma0_guid) attr->node_guid = 0;
 	return rc;
@@ -245,7 +248,7 @@ INTERRUPTIBLE(rdma_accept, (struct rdma_cm_id *id, struct rdma_conn_param *p), (
 void *dlvsym(void *library, const char *name, const char *version) {
 #define EXPORTED(call) if (!strcmp(name, #call)) return call;
 #define HOOK(call) if (!strcmp(name, #call)) return hook_##call;
-	EXPORTED(ibv_open_device) EXPORTED(ibv_modify_qp)
+	EXPORTED(ibv_open_device) EXPORTED(ibv_close_device) EXPORTED(ibv_modify_qp)
 	HOOK(ibv_query_device) HOOK(ibv_query_port) HOOK(ibv_create_cq)
 	HOOK(ibv_reg_mr) HOOK(ibv_reg_mr_iova2) HOOK(ibv_dereg_mr)
 	HOOK(rdma_get_cm_event) HOOK(rdma_ack_cm_event)
