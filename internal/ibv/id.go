@@ -189,6 +189,10 @@ func (ev cmEvent) cause() error {
 	return fmt.Errorf("rdma_cm gave reason %d", ev.status)
 }
 
+func (s *sockaddr_storage) inet6() *syscall.RawSockaddrInet6 {
+	return (*syscall.RawSockaddrInet6)(unsafe.Pointer(s))
+}
+
 func toSockaddr(ap netip.AddrPort) (*sockaddr_storage, error) {
 	storage := new(sockaddr_storage)
 	addr := ap.Addr().Unmap()
@@ -197,7 +201,7 @@ func toSockaddr(ap netip.AddrPort) (*sockaddr_storage, error) {
 		sa.Family, sa.Port, sa.Addr = syscall.AF_INET, swapPort(ap.Port()), addr.As4()
 		return storage, nil
 	}
-	sa := (*syscall.RawSockaddrInet6)(unsafe.Pointer(storage))
+	sa := storage.inet6()
 	sa.Family, sa.Port, sa.Addr = syscall.AF_INET6, swapPort(ap.Port()), addr.As16()
 	zone := addr.Zone()
 	if zone == "" {
@@ -223,7 +227,7 @@ func fromSockaddr(storage *sockaddr_storage) netip.AddrPort {
 		sa := (*syscall.RawSockaddrInet4)(unsafe.Pointer(storage))
 		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), swapPort(sa.Port))
 	}
-	sa := (*syscall.RawSockaddrInet6)(unsafe.Pointer(storage))
+	sa := storage.inet6()
 	addr := netip.AddrFrom16(sa.Addr).Unmap()
 	if sa.Scope_id != 0 && addr.IsLinkLocalUnicast() {
 		if ifi, err := net.InterfaceByIndex(int(sa.Scope_id)); err == nil {

@@ -3,6 +3,7 @@
 package ibv
 
 import (
+	"encoding/binary"
 	"fmt"
 	"os"
 	"strings"
@@ -41,6 +42,22 @@ func (p provider) setTrafficClass(c *cmID) error {
 		return nil
 	}
 	return c.setByte(_RDMA_OPTION_ID_TOS, p.options.TrafficClass)
+}
+
+// withTrafficClass returns the source for a dial to dst. For IPv6 on InfiniBand, the kernel takes the
+// class from the source's flow information, and ignores the option.
+func (p provider) withTrafficClass(src, dst *sockaddr_storage) *sockaddr_storage {
+	if p.options.TrafficClass == 0 || dst.ss_family != syscall.AF_INET6 {
+		return src
+	}
+	if src == nil { // as the kernel would make it
+		src = &sockaddr_storage{ss_family: syscall.AF_INET6}
+		src.inet6().Scope_id = dst.inet6().Scope_id
+	}
+	if src.ss_family == syscall.AF_INET6 {
+		src.inet6().Flowinfo = binary.NativeEndian.Uint32(binary.BigEndian.AppendUint32(nil, uint32(p.options.TrafficClass)<<20))
+	}
+	return src
 }
 
 // setAckTimeout ignores a failure, which means a kernel before 5.1. iWARP leaves

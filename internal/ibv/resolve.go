@@ -36,6 +36,7 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 			return err
 		}
 	}
+	src = p.withTrafficClass(src, dst)
 	if err := p.scout(local.Addr(), remote.Addr()); err != nil {
 		return err
 	}

@@ -234,11 +234,17 @@ static int hook_rdma_ack_cm_event(struct rdma_cm_event *event) {
 	return 0;
 }
 
+// The id has the source as the kernel keeps it, which is where InfiniBand's route query looks.
+static int hook_rdma_resolve_route(struct rdma_cm_id *id, int timeout) {
+	if (interrupted("rdma_resolve_route")) return -1;
+	if (id->route.addr.src_addr.sa_family == AF_INET6) record("route class=%u", be32toh(id->route.addr.src_sin6.sin6_flowinfo) >> 20);
+	return REAL(rdma_resolve_route)(id, timeout);
+}
+
 #define INTERRUPTIBLE(name, params, args) \
 	static int hook_##name params { return interrupted(#name) ? -1 : REAL(name) args; }
 INTERRUPTIBLE(rdma_bind_addr, (struct rdma_cm_id *id, struct sockaddr *a), (id, a))
 INTERRUPTIBLE(rdma_listen, (struct rdma_cm_id *id, int backlog), (id, backlog))
-INTERRUPTIBLE(rdma_resolve_route, (struct rdma_cm_id *id, int timeout), (id, timeout))
 INTERRUPTIBLE(rdma_connect, (struct rdma_cm_id *id, struct rdma_conn_param *p), (id, p))
 INTERRUPTIBLE(rdma_accept, (struct rdma_cm_id *id, struct rdma_conn_param *p), (id, p))
 
