@@ -162,7 +162,8 @@ func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error
 	if removed {
 		return nil, errRemoved
 	}
-	mr, err := d.register(verbs.Address(mem), len(mem), flags)
+	// A relaxed region may miss mlx5's cache of keys, and then takes a command to the firmware.
+	mr, err := d.register(verbs.Address(mem), len(mem), flags, d.relaxed && access&verbs.Lasting != 0)
 	if mr == nil {
 		return nil, err
 	}
@@ -172,9 +173,9 @@ func (d *device) Register(mem []byte, access verbs.Access) (*verbs.Region, error
 	return &verbs.Region{Mem: mem, Access: access, LKey: mr.lkey, RKey: mr.rkey, Handle: mr}, nil
 }
 
-func (d *device) register(address uint64, size int, flags int32) (*ibv_mr, error) {
+func (d *device) register(address uint64, size int, flags int32, relaxed bool) (*ibv_mr, error) {
 	// rdma-core has had this call since version 28.
-	if relax := lib("ibv_reg_mr_iova2"); d.relaxed && relax.address != 0 {
+	if relax := lib("ibv_reg_mr_iova2"); relaxed && relax.address != 0 {
 		relax.name = "ibv_reg_mr"
 		mr, err := create[ibv_mr](relax, d.pd, address, size, address, flags|_IBV_ACCESS_RELAXED_ORDERING)
 		// A driver should ignore the flag if it does not know it, but may refuse it.

@@ -13,9 +13,9 @@ import (
 // access gives the pool's own keys no remote access.
 func access(dev verbs.Device) verbs.Access {
 	if dev.Limits().Windows == verbs.ExactWindows {
-		return verbs.LocalWrite | verbs.WindowBind
+		return verbs.Lasting | verbs.LocalWrite | verbs.WindowBind
 	}
-	return verbs.LocalWrite
+	return verbs.Lasting | verbs.LocalWrite
 }
 
 func register(dev verbs.Device, mem []byte, access verbs.Access) (*verbs.Region, error) {

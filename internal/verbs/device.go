@@ -26,6 +26,9 @@ const (
 	RemoteRead
 	RemoteWrite
 	WindowBind
+	// Lasting allows nothing. It says that the region will be used many times, so that a
+	// slower registration pays if it makes transfers faster.
+	Lasting
 )
 
 // A Region is registered memory.
