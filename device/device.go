@@ -58,7 +58,7 @@ type Port struct {
 //
 // A host without devices gives an empty list. The error wraps
 // [errors.ErrUnsupported] if the RDMA libraries are missing, or if the program
-// was built without cgo or for another system than Linux.
+// was built for another system than Linux, or with neither cgo nor the tag sluice_purego.
 func List(ctx context.Context) ([]Info, error) {
 	provider, err := backend.Set{}.OpenRDMA(verbs.Options{})
 	if err != nil {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"slices"
+	"strings"
 
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -24,6 +26,7 @@ type build struct {
 	Go       string       `json:"go"`
 	Platform string       `json:"platform"`
 	Cgo      bool         `json:"cgo"`
+	Purego   bool         `json:"purego,omitempty"`
 	Wire     wireVersions `json:"wire"`
 }
 
@@ -55,6 +58,8 @@ func describeBuild(info *debug.BuildInfo) build {
 			b.Modified = s.Value == "true"
 		case "CGO_ENABLED":
 			b.Cgo = s.Value == "1"
+		case "-tags":
+			b.Purego = slices.Contains(strings.Split(s.Value, ","), "sluice_purego")
 		}
 	}
 	return b
@@ -67,6 +72,8 @@ func (b build) text() string {
 	}
 	if b.Cgo {
 		cgo = "with cgo"
+	} else if b.Purego {
+		cgo = "without cgo, with the tag sluice_purego"
 	}
 	return fact("sluice", b.Version) + fact("commit", commit) + fact("built", fmt.Sprintf("by %s for %s, %s", b.Go, b.Platform, cgo)) +
 		fact("wire", fmt.Sprintf("connection %d, rpc %d", b.Wire.Connection, b.Wire.RPC))

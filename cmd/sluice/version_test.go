@@ -20,6 +20,8 @@ func TestVersion(t *testing.T) {
 	if strings.Contains(text, "hidden") {
 		t.Error(text)
 	}
+	text = describeBuild(&debug.BuildInfo{Settings: []debug.BuildSetting{{Key: "-tags", Value: "netgo,sluice_purego"}}}).text()
+	expectIn(t, text, "with the tag sluice_purego")
 }
 
 func TestRPCVersionIsTheDocumentedOne(t *testing.T) {
