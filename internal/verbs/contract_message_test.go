@@ -160,7 +160,9 @@ func TestCQOverrunIsReported(t *testing.T) {
 	var wrs []verbs.SendWR
 	for id := range uint64(depth + 2) {
 		b.recv(8, id)
-		wrs = append(wrs, inline(id, []byte("x")))
+		wr := inline(id, []byte("x"))
+		wr.Region = a.register(wr.Buf, 0)
+		wrs = append(wrs, wr)
 	}
 	_ = a.qp.Post(nil, wrs) // the QP may fail before all of it is posted
 	for await(t, a.events, "asynchronous event").Kind != verbs.Fatal {

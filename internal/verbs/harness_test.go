@@ -235,8 +235,14 @@ func (e *end) recv(size int, ids ...uint64) {
 	must(e.t, e.qp.Post(wrs, nil))
 }
 
+// post registers what is sent inline, since a device may ignore the request to copy it.
 func (e *end) post(wrs ...verbs.SendWR) {
 	e.t.Helper()
+	for i := range wrs {
+		if wr := &wrs[i]; wr.Op == verbs.OpSendInline && wr.Region == nil {
+			wr.Region = e.register(wr.Buf, 0)
+		}
+	}
 	must(e.t, e.qp.Post(nil, wrs))
 }
 
