@@ -178,7 +178,8 @@ func (s *clientSession) withdraw(id uint64, c *call) {
 	}
 	s.mu.Unlock()
 	if sl.call == nil {
-		s.awaitAnswer(context.Background(), id, c)
+		s.awaitAnswer(context.Background(), id, c) // the session has failed, or its peer has guessed the id
+		c.remote.dropPush()
 	}
 }
 

@@ -135,14 +135,14 @@ func TestLargeBodiesTakeOneRoundTrip(t *testing.T) {
 		own, _ := blocks(256, 16*kib)
 		for i, step := range []struct {
 			method  string
-			seconds time.Duration
+			seconds float64
 		}{{"get", 1}, {"put", 2}, {"put", 1}, {"put", 1}, {"slow", 3}, {"slow", 3}} {
 			began, req := time.Now(), Message{Body: own}
 			if step.method == "get" {
 				req.Body = nil
 			}
 			_, err := c.CallBuffers(t.Context(), step.method, req, own)
-			if took := time.Since(began); err != nil || took != step.seconds*time.Second {
+			if took := time.Since(began); err != nil || took.Seconds() != step.seconds {
 				t.Errorf("call %d, of %s, took %v: %v", i, step.method, took, err)
 			}
 		}

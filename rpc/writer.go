@@ -214,9 +214,11 @@ func (w *writer) write(b []byte) (err error) {
 		clear(w.parts)
 		return err
 	}
-	for n := 0; len(b) > 0 && err == nil; b = b[n:] {
+	for len(b) > 0 && err == nil {
+		var n int
 		n, err = w.s.conn.Write(b[:min(len(b), opaquePiece)])
 		w.written.Add(uint64(n))
+		b = b[n:]
 	}
 	return err
 }
