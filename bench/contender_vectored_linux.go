@@ -29,12 +29,17 @@ func serveVectored(w *workload, host string) (listener, error) {
 	go acceptAll(l, &workload{overConn: &connWorkload{handle: func(c net.Conn, _ int) (err error) {
 		v, request := &vectoredConn{TCPConn: c.(*net.TCPConn)}, make([]byte, 1+2*blocksPerBatch)
 		for blocks := [][]byte(nil); err == nil; {
-			if _, err = io.ReadFull(c, request); err != nil {
+			_, err = io.ReadFull(c, request)
+			if err != nil {
 				break
 			}
-			if blocks = store.appendBlocks(blocks[:0], request[1:]); request[0] == 0 {
+			blocks = store.appendBlocks(blocks[:0], request[1:])
+			if request[0] == 0 {
 				err = v.writev(nil, blocks)
-			} else if err = v.readv(blocks); err == nil {
+				continue
+			}
+			err = v.readv(blocks)
+			if err == nil {
 				_, err = c.Write(request[:1])
 			}
 		}
@@ -50,7 +55,8 @@ func connectVectored(ctx context.Context, w *workload, addr string) (client, err
 	}
 	v, request := &vectoredConn{TCPConn: c.(*net.TCPConn)}, make([]byte, 1)
 	return newBlockClient(w, c, func(writes bool, list []byte, blocks [][]byte) error {
-		if request = append(append(request[:0], 0), list...); !writes {
+		request = append(append(request[:0], 0), list...)
+		if !writes {
 			if _, err := c.Write(request); err != nil {
 				return err
 			}

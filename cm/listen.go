@@ -85,10 +85,12 @@ func (l *Listener) answer(c *conn.Conn) (err error) {
 	defer stop()
 	_ = c.SetDeadline(time.Now().Add(handshakeLimit)) // the next call finds c closed
 	cfg := l.newConfig()
-	if cfg.Peer, err = message.ReadHello(c); err != nil {
+	cfg.Peer, err = message.ReadHello(c)
+	if err != nil {
 		return err
 	}
-	if cfg.Own.Data, err = l.screen(c.RemoteAddr(), cfg.Peer); err != nil {
+	cfg.Own.Data, err = l.screen(c.RemoteAddr(), cfg.Peer)
+	if err != nil {
 		refusal := message.Rejection(err.Error())
 		refusal.Busy = errors.Is(err, errBacklog)
 		_, _ = c.Write(refusal.Append(nil)) // the dialer may be gone
@@ -98,7 +100,8 @@ func (l *Listener) answer(c *conn.Conn) (err error) {
 	// The place comes before the answer, so that connections are accepted in the order of their dials.
 	q := start(c, cfg)
 	message.Of(q).Open(cfg.Own.Append(nil), func() {
-		if l.ready <- q; l.closed.Load() { // and Close may have looked already
+		l.ready <- q
+		if l.closed.Load() { // and Close may have looked already
 			go l.resetReady()
 		}
 	})
@@ -119,7 +122,8 @@ func (l *Listener) screen(from net.Addr, peer message.Hello) ([]byte, error) {
 		return l.message.Own.Data, nil
 	}
 	reply, err := l.admit(from, slices.Clone(peer.Data))
-	if err = cmp.Or(err, checkData("reply of Admit", reply)); err != nil {
+	err = cmp.Or(err, checkData("reply of Admit", reply))
+	if err != nil {
 		<-l.places
 	}
 	if reply == nil {

@@ -77,7 +77,8 @@ const remoteVersion, remoteSize = 2, 37
 // MarshalBinary returns 37 bytes, and never fails.
 func (r Remote) MarshalBinary() ([]byte, error) {
 	le, b := binary.LittleEndian, make([]byte, remoteSize)
-	if b[0] = remoteVersion; r.writable {
+	b[0] = remoteVersion
+	if r.writable {
 		b[21] = 1
 	}
 	le.PutUint32(b[1:], r.token)

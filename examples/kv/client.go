@@ -73,7 +73,8 @@ func (c *client) lease(ctx context.Context, op byte, keys []key, blocks [][]byte
 	}
 	for i := range keys {
 		at := le.Uint32(m.Bytes()[4*i:])
-		if leased = append(leased, at != noSlot); at != noSlot {
+		leased = append(leased, at != noSlot)
+		if at != noSlot {
 			batch = append(batch, rcqp.Transfer{Local: blocks[i][:blockSize], Remote: c.blocks, Offset: int64(at) * blockSize})
 		}
 	}

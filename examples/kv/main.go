@@ -103,7 +103,10 @@ func prefill(ctx context.Context, c *client, prompt []string) (hits int, err err
 	for i, k := range keys {
 		if !found[i] {
 			copy(blocks[i], compute(k))
-		} else if hits++; !bytes.Equal(blocks[i], compute(k)) {
+			continue
+		}
+		hits++
+		if !bytes.Equal(blocks[i], compute(k)) {
 			return 0, fmt.Errorf("the cache has a wrong block for word %d", i+1)
 		}
 	}

@@ -49,7 +49,8 @@ func (c *cache) lease(op byte, keys []byte) (leased []uint32) {
 		default:
 			i = noSlot
 		}
-		if leased = append(leased, i); i != noSlot {
+		leased = append(leased, i)
+		if i != noSlot {
 			c.slots[i].leases++
 		}
 	}
@@ -125,7 +126,8 @@ func (c *cache) serveClient(ctx context.Context, q *rcqp.QP) error {
 	reply, _ := window.Remote().MarshalBinary() // it never fails
 	for err = q.Send(ctx, reply); err == nil; {
 		var m rcqp.Message
-		if m, err = q.Recv(ctx); err != nil {
+		m, err = q.Recv(ctx)
+		if err != nil {
 			break
 		}
 		switch b := m.Bytes(); {

@@ -137,8 +137,9 @@ func snapshot(bufs [][]byte) (err error) {
 // lead has gone, and a nil error that done has too.
 func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, lead []byte, bufs [][]byte, done []byte) (begun bool, err error) {
 	out := &c.out
-	for more := true; more && err == nil; lead = nil {
-		if err = ctx.Err(); err == nil {
+	for more := true; more && err == nil; {
+		err = ctx.Err()
+		if err == nil {
 			err = c.beginFrame(ctx)
 		}
 		if err != nil {
@@ -152,19 +153,20 @@ func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, lead []byte, b
 		le.PutUint32(out.head[PrefixSize:], tag)
 		if k == kindWriteData { // stopServing interrupts the other kind, and so leaves a sender its hook
 			out.hook.set(ctx)
-		} else if err = snapshot(out.bufs[first:]); err != nil {
+		} else if err := snapshot(out.bufs[first:]); err != nil {
 			c.dropFrame()
-			break
+			return begun, err
 		}
 		if size == 0 {
 			out.bufs = out.bufs[:first-1]
 		}
-		if bufs = vector.Skip(bufs, size); len(bufs) == 0 {
+		bufs = vector.Skip(bufs, size)
+		if len(bufs) == 0 {
 			out.bufs, out.ifWhole, more = append(out.bufs, done), len(done), false
 		}
 		var gone bool
 		gone, err = c.write(ctx, false)
-		begun = begun || gone
+		begun, lead = begun || gone, nil
 	}
 	return begun, err
 }

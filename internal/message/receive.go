@@ -128,7 +128,8 @@ func (c *Conn) lookIn() {
 	if !l.stepped {
 		c.standIn()
 	}
-	if l.on, l.stepped = false, false; !c.reading {
+	l.on, l.stepped = false, false
+	if !c.reading {
 		c.startLookout()
 	}
 }
@@ -162,7 +163,8 @@ func (c *Conn) step(ctx context.Context) {
 	c.startLookout()
 	news := direct == nil || n == in.left
 	if t := in.target; direct != nil && t != nil {
-		if t.filling = false; errors.Is(err, syscall.EFAULT) {
+		t.filling = false
+		if errors.Is(err, syscall.EFAULT) {
 			t.err, err = cmp.Or(t.err, err), nil
 		}
 		news = news || t.err != nil
@@ -219,7 +221,8 @@ func (in *input) destination() [][]byte {
 // beginFill returns the memory for the rest of the frame, or nil.
 func (c *Conn) beginFill() [][]byte {
 	in := &c.in
-	if in.parts = vector.Take(in.parts[:0], in.destination(), in.left); len(in.parts) == 0 {
+	in.parts = vector.Take(in.parts[:0], in.destination(), in.left)
+	if len(in.parts) == 0 {
 		return nil
 	}
 	if in.target != nil {
@@ -231,9 +234,13 @@ func (c *Conn) beginFill() [][]byte {
 // filled notes n more bytes of the frame.
 func (c *Conn) filled(n int) {
 	in := &c.in
-	if in.left -= n; in.target == nil {
+	in.left -= n
+	if in.target == nil {
 		in.dst = vector.Skip(in.dst, n)
-	} else if in.target.left -= int64(n); in.target.err == nil {
+		return
+	}
+	in.target.left -= int64(n)
+	if in.target.err == nil {
 		in.target.bufs = vector.Skip(in.target.bufs, n)
 	}
 }
@@ -253,7 +260,8 @@ func (c *Conn) handleBuffered() error {
 			in.target.err = err
 		}
 		in.start += len(b)
-		if c.filled(len(b)); in.left > 0 {
+		c.filled(len(b))
+		if in.left > 0 {
 			return nil
 		}
 		if err := c.endInput(); err != nil {
@@ -319,7 +327,8 @@ func (c *Conn) beginInput() (begun bool, err error) {
 	k, size := kind(word>>kindShift), int(word&(1<<kindShift-1))
 	switch k {
 	case kindMessage:
-		if c.received += uint64(PrefixSize + size); size > c.maxSize || c.received > c.promised {
+		c.received += uint64(PrefixSize + size)
+		if size > c.maxSize || c.received > c.promised {
 			return false, wire.Violation(fmt.Sprintf("it sent a message of %d bytes, beyond the limit of %d or the room that it had", size, c.maxSize))
 		}
 	case kindControl:
@@ -327,10 +336,12 @@ func (c *Conn) beginInput() (begun bool, err error) {
 			return false, wire.Violation(fmt.Sprintf("it sent a control frame of %d bytes", size))
 		}
 	case kindReadData, kindWriteData:
-		if head += tagSize; len(b) < head {
+		head += tagSize
+		if len(b) < head {
 			return false, nil
 		}
-		if in.target = c.targetOf(k, le.Uint32(b[PrefixSize:])); in.target == nil || size == 0 || int64(size) > in.target.left {
+		in.target = c.targetOf(k, le.Uint32(b[PrefixSize:]))
+		if in.target == nil || size == 0 || int64(size) > in.target.left {
 			in.target = nil
 			return false, wire.Violation("it sent bytes that belong to no transfer")
 		}

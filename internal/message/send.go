@@ -45,7 +45,8 @@ func (c *Conn) Put(m []byte) (sent bool) {
 	frame := c.packed[:PrefixSize+len(m)]
 	if c.quick.Load() && c.sending.free() && c.writing.free() && !c.unusual.Load() && c.sent+uint64(len(frame)) <= c.granted.Load() {
 		le.PutUint32(frame, prefix(kindMessage, len(m)))
-		if sent = fault.Try(frame[PrefixSize:], m) && c.stream.Put(frame); sent {
+		sent = fault.Try(frame[PrefixSize:], m) && c.stream.Put(frame)
+		if sent {
 			c.sent += uint64(len(frame))
 		}
 	}
@@ -71,7 +72,8 @@ func (c *Conn) Send(ctx context.Context, messages [][]byte) (sent int, err error
 			sent += n
 		}
 	}
-	if c.small++; len(messages) != 1 || len(messages[0]) > maxSmall {
+	c.small++
+	if len(messages) != 1 || len(messages[0]) > maxSmall {
 		c.small = 0
 	} else if c.small >= quickAfter {
 		c.quick.Store(true)
@@ -189,7 +191,8 @@ func (c *Conn) reserve(ctx context.Context, size int) error {
 				c.askedAt = granted
 				c.post(c.control(ctlNeed))
 			}
-			if err = c.await(ctx, func() bool { return c.granted.Load() != granted }); err == io.EOF {
+			err = c.await(ctx, func() bool { return c.granted.Load() != granted })
+			if err == io.EOF {
 				err = errPeerClosed
 			}
 		}
@@ -298,7 +301,8 @@ func (c *Conn) finish(rest []byte, promised bool) {
 	defer c.endFrame()
 	for len(rest) > 0 && (promised || c.whyStop(context.Background()) == nil) {
 		n, err := c.stream.Write(rest)
-		if rest = rest[n:]; err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		rest = rest[n:]
+		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return
 		} else if err != nil {
 			_ = c.stream.SetWriteDeadline(time.Time{}) // the next write finds the stream closed
@@ -315,7 +319,8 @@ func (c *Conn) post(frame []byte) {
 		c.controls = append(c.controls, frame...)
 		c.startFlushing(nil)
 	default:
-		if frame = frame[c.stream.TryWrite(frame):]; len(frame) == 0 {
+		frame = frame[c.stream.TryWrite(frame):]
+		if len(frame) == 0 {
 			c.writing.give()
 		} else {
 			c.startFlushing(slices.Clone(frame))
@@ -324,7 +329,8 @@ func (c *Conn) post(frame []byte) {
 }
 
 func (c *Conn) startFlushing(begun []byte) {
-	if c.unusual.Store(true); !c.flushing {
+	c.unusual.Store(true)
+	if !c.flushing {
 		c.flushing = true
 		go c.flushControls(begun)
 	}
@@ -341,7 +347,8 @@ func (c *Conn) flushControls(begun []byte) {
 		frames := c.controls
 		c.controls, c.flushing = nil, len(frames) > 0
 		c.mu.Unlock()
-		if c.finish(frames, false); len(frames) == 0 {
+		c.finish(frames, false)
+		if len(frames) == 0 {
 			return
 		}
 	}

@@ -73,7 +73,8 @@ func (b *Batch) Add(r Range) {
 		part := r
 		part.Local = r.Local[:min(uint64(len(r.Local)), 1<<segmentShift-r.Offset%(1<<segmentShift))]
 		b.Ranges = append(b.Ranges, part)
-		if r.Local, r.Offset = r.Local[len(part.Local):], r.Offset+uint64(len(part.Local)); len(r.Local) == 0 {
+		r.Local, r.Offset = r.Local[len(part.Local):], r.Offset+uint64(len(part.Local))
+		if len(r.Local) == 0 {
 			return
 		}
 	}
@@ -153,7 +154,8 @@ func (c *Conn) useKeys(b *Batch) *rc.Path {
 	for i := 0; p != nil && i < len(b.Ranges); i++ {
 		r := &b.Ranges[i]
 		if k == nil || k.id != r.Window {
-			if k = c.keys[r.Window]; k == nil || k.epoch != p.Epoch() {
+			k = c.keys[r.Window]
+			if k == nil || k.epoch != p.Epoch() {
 				p = nil
 				break
 			}
@@ -175,7 +177,8 @@ func (c *Conn) useKeys(b *Batch) *rc.Path {
 
 func (c *Conn) releaseKeys(b *Batch) {
 	for _, k := range b.used {
-		if k.users--; k.users == 0 && k.revoked {
+		k.users--
+		if k.users == 0 && k.revoked {
 			c.post(le.AppendUint64(c.control(ctlRevoked), k.id))
 		}
 	}
@@ -189,7 +192,8 @@ func (c *Conn) keysArrived(id uint64, epoch uint32, b []byte) error {
 	if old != nil {
 		c.segments -= len(old.segments)
 	}
-	if c.segments += len(b) / keySize; len(b) == 0 || len(b)%keySize != 0 || c.segments > 2*MaxWindows {
+	c.segments += len(b) / keySize
+	if len(b) == 0 || len(b)%keySize != 0 || c.segments > 2*MaxWindows {
 		return wire.Violation("it sent keys that are malformed, or has too many windows open")
 	}
 	k := &keys{id: id, epoch: epoch}
@@ -220,11 +224,13 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 	if c.requests == nil {
 		c.requests = map[uint32]*request{}
 	}
-	for c.lastTag++; c.requests[c.lastTag] != nil; {
+	c.lastTag++
+	for c.requests[c.lastTag] != nil {
 		c.lastTag++
 	}
 	tag, r := c.lastTag, b.spare
-	if b.spare = nil; r == nil {
+	b.spare = nil
+	if r == nil {
 		r = new(request)
 	}
 	*r = request{writes: writes}
@@ -240,7 +246,8 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 	}
 	le.PutUint32(frame, prefix(kindControl, len(frame)-PrefixSize))
 	var sources [][]byte
-	if b.frame = frame; r.writes {
+	b.frame = frame
+	if r.writes {
 		frame[PrefixSize], sources = ctlWrite, b.bufs
 	} else {
 		r.bufs = b.bufs
@@ -259,12 +266,14 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 	default:
 		err = c.await(ctx, func() bool { return r.done })
 	}
-	if c.drop(&r.target, err); err == nil {
+	c.drop(&r.target, err)
+	if err == nil {
 		b.spare = r
 		return cmp.Or(r.answer, r.err)
 	}
 	if sent && !r.done {
-		if r.abandoned = true; r.writes {
+		r.abandoned = true
+		if r.writes {
 			c.abandoned++
 		}
 		go c.outwait(r)
@@ -285,7 +294,8 @@ func (c *Conn) doneArrived(tag uint32, status byte) error {
 		return wire.Violation("it ended a transfer that was not under way, or not complete")
 	}
 	delete(c.requests, tag)
-	if r.done, r.answer = true, statusErrors[status]; r.abandoned && r.writes {
+	r.done, r.answer = true, statusErrors[status]
+	if r.abandoned && r.writes {
 		c.abandoned--
 	}
 	return nil

@@ -118,7 +118,8 @@ func (w *Window) makeKeys(ctx context.Context, p *rc.Path) {
 	if stale || len(w.mem)>>segmentShift >= maxSegments {
 		return
 	}
-	if w.endKeys(true); !c.keyOn(p) {
+	w.endKeys(true)
+	if !c.keyOn(p) {
 		return
 	}
 	w.keyed = p
@@ -272,7 +273,8 @@ func (c *Conn) requestArrived(writes bool, tag uint32, ranges []byte) error {
 		id, offset, size := le.Uint64(ranges), le.Uint64(ranges[8:]), uint64(le.Uint32(ranges[16:]))
 		s.left += int64(size)
 		if w == nil || w.id != id {
-			if w = c.windows[id]; w != nil {
+			w = c.windows[id]
+			if w != nil {
 				s.windows = append(s.windows, w)
 			}
 		}
@@ -282,7 +284,8 @@ func (c *Conn) requestArrived(writes bool, tag uint32, ranges []byte) error {
 		case offset > uint64(len(w.mem)) || size > uint64(len(w.mem))-offset || writes && !w.writable:
 			s.err = errRange
 		default:
-			if s.array = append(s.array, w.mem[offset:][:size]); p != nil && w.tried != p {
+			s.array = append(s.array, w.mem[offset:][:size])
+			if p != nil && w.tried != p {
 				w.tried = p
 				go w.makeKeys(context.Background(), p)
 			}
@@ -363,7 +366,8 @@ func (c *Conn) serve() {
 			_, err := c.sendBytes(ctx, kindReadData, s.tag, nil, s.bufs, append(le.AppendUint32(done, s.tag), statusOK))
 			c.mu.Lock()
 			c.current, s.err = nil, cmp.Or(s.err, err)
-			if c.wake(); err == nil {
+			c.wake()
+			if err == nil {
 				s.recycle()
 				continue
 			}
