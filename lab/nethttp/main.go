@@ -1,9 +1,11 @@
 // Nethttp runs the tests of the installed Go's net/http on Sluice. It swaps their listeners
 // and dialers through an overlay that it makes from Go's source, and fails unless their
-// connections were tied ones on shared memory. Its arguments go to go test.
+// connections were on the ring. With -vm first, they run in lab/rdma-vm, and must be on RDMA.
+// Its other arguments go to go test.
 //
 //	go run ./lab/nethttp
 //	go run ./lab/nethttp -run TestServerTimeouts -count 20
+//	VM_FABRIC=siw go run ./lab/nethttp -vm
 package main
 
 import (
@@ -41,7 +43,12 @@ func run(args []string) error {
 	if err != nil {
 		return fmt.Errorf("go env GOROOT: %w", err)
 	}
-	dir, err := os.MkdirTemp("", "sluice-nethttp-")
+	// Not under TMPDIR, which may be on a file system that the guest mounts over.
+	build, err := filepath.Abs("build")
+	if err := errors.Join(err, os.MkdirAll(build, 0o755)); err != nil {
+		return err
+	}
+	dir, err := os.MkdirTemp(build, "_nethttp-")
 	if err != nil {
 		return err
 	}
@@ -52,6 +59,13 @@ func run(args []string) error {
 		return err
 	}
 
+	want, env := "shm", []string{"NETHTTP_DIALS=" + dials}
+	if len(args) > 0 && args[0] == "-vm" {
+		vm := fmt.Sprintf("'%s/../lab/rdma-vm' env NETHTTP_DIALS=/run/out/dials", build)
+		args = append([]string{"-exec", vm, "-p=1", "-timeout=30m"}, args[1:]...)
+		want, env = "rdma", []string{"GOTMPDIR=" + dir, "VM_OUT=" + dir, "VM_TIMEOUT=1900"}
+	}
+
 	skipped := slices.Sorted(maps.Keys(excluded))
 	for _, name := range skipped {
 		fmt.Printf("excluded %s: %s\n", name, excluded[name])
@@ -59,7 +73,7 @@ func run(args []string) error {
 	cmd := exec.Command("go", slices.Concat([]string{
 		"test", "-overlay", overlay, "-json", "-short", "-vet=off", "-count=1", "-timeout=5m", "-skip", "^(" + strings.Join(skipped, "|") + ")$",
 	}, args, packages)...)
-	cmd.Env, cmd.Stderr = append(slices.DeleteFunc(os.Environ(), disturbs), "NETHTTP_DIALS="+dials), os.Stderr
+	cmd.Env, cmd.Stderr = append(slices.DeleteFunc(os.Environ(), disturbs), env...), os.Stderr
 	events, err := cmd.StdoutPipe()
 	if err != nil {
 		return err
@@ -67,7 +81,7 @@ func run(args []string) error {
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	return errors.Join(summarize(events), cmd.Wait(), checkDials(dials))
+	return errors.Join(summarize(events), cmd.Wait(), checkDials(dials, want))
 }
 
 // disturbs reports whether an entry of the environment would send a test's traffic another way.
@@ -106,8 +120,7 @@ func summarize(events io.Reader) error {
 }
 
 // checkDials reads the lines that package swap has written.
-func checkDials(file string) error {
-	const want = "tied shm"
+func checkDials(file, want string) error {
 	text, err := os.ReadFile(file)
 	if err != nil {
 		return err
@@ -115,16 +128,17 @@ func checkDials(file string) error {
 	counts, made := map[string]int{}, 0
 	for line := range strings.Lines(string(text)) {
 		counts[strings.TrimSpace(line)]++
-		if !strings.HasPrefix(line, "not dialled") {
+		if strings.HasPrefix(line, "dialled") {
 			made++
 		}
 	}
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		fmt.Printf("%6d %s\n", counts[kind], kind)
 	}
-	// A dial that meets a closing listener may get TCP.
-	if made == 0 || counts[want] < made-made/100 {
-		return fmt.Errorf("only %d of %d connections were tied ones on shm", counts[want], made)
+	// A server that closes at once leaves no time to join, and one that reads nothing has TCP fill up.
+	joined, byPath, byTCP := counts["dialled "+want], counts["closed, with most bytes by the path"], counts["closed, with most bytes by TCP"]
+	if made == 0 || joined < made-made/50 || byTCP > byPath/20 {
+		return fmt.Errorf("%d of %d connections joined %s; it carried most bytes of %d, and TCP of %d", joined, made, want, byPath, byTCP)
 	}
 	return nil
 }

@@ -8,12 +8,17 @@ import (
 	"io"
 	"net"
 	"os"
+	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
+	"github.com/sluice-rdma/sluice/internal/stream"
 )
 
-// dials gets a line for each connection that is made, which says what carries it.
+// dials gets a line when a connection is made and when it is closed, which says what carries it.
 var dials *os.File
 
 // ports holds those that this process has listened on.
@@ -41,7 +46,29 @@ type TCPConn interface {
 type TCPListener interface{ File() (*os.File, error) }
 
 func Listen(network, address string) (net.Listener, error) {
-	return noted(conn.Listen(network, address))
+	return noted(listenConfig().Listen(context.Background(), networkFor(network), address))
+}
+
+// The tests need loopback addresses, which no device has. So in the guest they use the network
+// "sluice", where the listener offers the devices' own.
+var inVM = os.Getenv("RDMA_ADDR") != ""
+
+var noSHM = []conn.Transport{conn.RDMA, conn.TCP}
+
+func networkFor(network string) string {
+	if inVM && strings.HasPrefix(network, "tcp") {
+		return "sluice"
+	}
+	return network
+}
+
+func listenConfig() *conn.ListenConfig {
+	lc := new(conn.ListenConfig)
+	if inVM {
+		lc.Transports = noSHM
+		backend.Inject(lc, backend.Set{Loopback: true})
+	}
+	return lc
 }
 
 func FileListener(f *os.File) (net.Listener, error) {
@@ -49,7 +76,7 @@ func FileListener(f *os.File) (net.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return noted(new(conn.ListenConfig).Adopt(context.Background(), "tcp", l))
+	return noted(listenConfig().Adopt(context.Background(), networkFor("tcp"), l))
 }
 
 func noted(l net.Listener, err error) (net.Listener, error) {
@@ -70,19 +97,42 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		fmt.Fprintln(dials, "not dialled:", address)
 		return nil, &net.OpError{Op: "dial", Net: network, Err: errors.New("swap: no test has listened on " + address)}
 	}
-	c, err := (*conn.Dialer)(d).DialContext(ctx, network, address)
+	dialer := conn.Dialer(*d)
+	if inVM {
+		dialer.Transports = noSHM
+	}
+	dialled, err := dialer.DialContext(ctx, networkFor(network), address)
 	if err != nil {
 		return nil, err
 	}
-	switch own := c.(*conn.Conn); {
-	case own.Info().Tied:
-		fmt.Fprintln(dials, "tied", own.Transport())
-	case own.Transport() == conn.TCP:
-		fmt.Fprintln(dials, "tcp:", own.Fallbacks())
-	default:
-		fmt.Fprintln(dials, "untied", own.Transport())
+	// Most of these connections are too short to join unless they are asked.
+	c := dialled.(*conn.Conn)
+	if t := c.Transport(); t == conn.TCP {
+		fmt.Fprintln(dials, "dialled tcp:", c.Fallbacks())
+	} else {
+		fmt.Fprintln(dials, "dialled", t)
 	}
-	return c, nil
+	return audited{c}, nil
+}
+
+// An audited connection asks the kernel how much TCP has carried.
+type audited struct{ *conn.Conn }
+
+func (c audited) Close() error {
+	const tooFewToTell = 200 // beside the records that TCP always has
+	stats := c.Stats()
+	raw, _ := stream.Of(c.Conn).Socket().TCP.SyscallConn()
+	_ = raw.Control(func(fd uintptr) {
+		info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+		if all := stats.BytesRead + stats.BytesWritten; err != nil || all < tooFewToTell {
+			return
+		} else if info.Bytes_sent+info.Bytes_received < all/2+tooFewToTell/2 {
+			fmt.Fprintln(dials, "closed, with most bytes by the path")
+		} else {
+			fmt.Fprintln(dials, "closed, with most bytes by TCP")
+		}
+	})
+	return c.Conn.Close()
 }
 
 func (d *Dialer) Dial(network, address string) (net.Conn, error) {
