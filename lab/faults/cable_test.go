@@ -4,16 +4,14 @@ package faults
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"testing"
-	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
-
-var impatient = conn.Config{LivenessTimeout: 3 * time.Second, WindowSize: 256 << 10}
 
 func TestLossDelayAndReordering(t *testing.T) {
 	inVM(t)
@@ -24,41 +22,10 @@ func TestLossDelayAndReordering(t *testing.T) {
 	for range length(20, 500) {
 		must(t, exchange(a, b, 100))
 	}
+	if info := a.Info(); info.Switches > 0 {
+		t.Errorf("the path did not last: %+v", info)
+	}
 	must(t, errors.Join(a.Close(), b.Close()))
-}
-
-func TestCutCable(t *testing.T) {
-	inVM(t)
-	calls := map[string]<-chan error{}
-	idle, idlePeer := pairAcross(t, impatient)
-	calls["an idle Read"] = spawn(func() error { return readForever(idle) })
-	calls["its peer's Read"] = spawn(func() error { return readForever(idlePeer) })
-
-	full, _ := pairAcross(t, impatient)
-	calls["a Write out of window"] = spawn(func() error { return writeForever(full) })
-	testenv.Eventually(t, func() error {
-		if full.Stats().BytesWritten < uint64(impatient.WindowSize) {
-			return errors.New("the window is not full")
-		}
-		return nil
-	})
-
-	closing, _ := pairAcross(t, conn.Config{CloseTimeout: time.Second})
-	sending, receiving := pairAcross(t, impatient)
-	must(t, exchange(sending, receiving, 300<<10))
-	calls["a Write under way"] = spawn(func() error { return writeForever(sending) })
-	calls["the Read of it"] = spawn(func() error { return readForever(receiving) })
-
-	mend := damageCable(t, "loss 100%")
-	cut := time.Now()
-	_, _ = closing.Write([]byte("these bytes cannot arrive"))
-	if err := closing.Close(); err == nil {
-		t.Error("Close said nothing of bytes that were lost")
-	}
-	for what, call := range calls {
-		wantLost(t, what, call, cut)
-	}
-	mend()
 }
 
 // switched joins two more devices through a bridge, whose ports can take their
@@ -90,25 +57,26 @@ func TestLinkDownAndUpAgain(t *testing.T) {
 		must(t, err)
 		return
 	}
-	l := listen(t, impatient)
-	a, b := adopt(t)(dialAcross(l.Addr().String(), impatient)), adopt(t)(l.Accept())
+	a, b := pairAcross(t, conn.Config{})
 	must(t, exchange(a, b, 300<<10))
-	writing, reading := spawn(func() error { return writeForever(a) }), spawn(func() error { return readForever(b) })
 
 	shell(t, "for i in 2 3; do ip link set port$i down; done")
-	down := time.Now()
-	wantLost(t, "the Write", writing, down)
-	wantLost(t, "the Read", reading, down)
-
-	shell(t, "for i in 2 3; do ip link set port$i up; done")
+	exchanged := spawn(func() error { return exchange(a, b, 300<<10) })
 	testenv.Eventually(t, func() error {
-		c, err := dialAcross(l.Addr().String(), impatient) // the port comes up a moment later
-		if err != nil {
-			return err
+		if a.Info().Path != conn.TCP || b.Info().Path != conn.TCP {
+			return errors.New("an end has not given up its path")
 		}
-		must(t, exchange(adopt(t)(c, nil), adopt(t)(l.Accept()), 100<<10))
 		return nil
 	})
-	a, b = pairAcross(t, impatient)
+	shell(t, "for i in 2 3; do ip link set port$i up; done")
+	must(t, <-exchanged)
+	testenv.Eventually(t, func() error {
+		if must(t, exchange(a, b, 100)); a.Info().Path != conn.RDMA {
+			return fmt.Errorf("the connection is not back on RDMA: %v", a.Fallbacks())
+		}
+		return nil
+	})
+	must(t, exchange(a, b, 100<<10))
+	a, b = pairAcross(t, conn.Config{})
 	must(t, exchange(a, b, 100<<10))
 }

@@ -44,7 +44,7 @@ func start(t *testing.T, role string, args ...string) *exec.Cmd {
 // The pool holds few connections, so a leak of one buffer in each would soon show.
 func TestPeerKilledAgainAndAgain(t *testing.T) {
 	inVM(t)
-	lc := conn.ListenConfig{Config: impatient}
+	var lc conn.ListenConfig
 	testenv.Inject(&lc, backend.Set{Pool: testenv.NewPool(t, 512<<10)})
 	l, err := lc.Listen(t.Context(), "rdma", testenv.Current().AnyPort())
 	must(t, err)
@@ -57,28 +57,16 @@ func TestPeerKilledAgainAndAgain(t *testing.T) {
 		_, err := io.CopyN(&got, c, 1+rand.Int64N(300<<10))
 		must(t, errors.Join(err, peer.Process.Kill()))
 		_, err = io.Copy(&got, c)
-		if !errors.Is(err, syscall.ECONNRESET) || !bytes.Equal(got.Bytes(), noiseOf(got.Len())) {
+		// The end is TCP's own if the last bytes overflowed to that.
+		if err != nil && !errors.Is(err, syscall.ECONNRESET) || !bytes.Equal(got.Bytes(), noiseOf(got.Len())) {
 			t.Fatalf("kill %d: %v after %d bytes, or the bytes differ", i, err, got.Len())
 		}
 		_, _ = c.Close(), peer.Wait()
 	}
 }
 
-func TestFrozenPeer(t *testing.T) {
-	inVM(t)
-	l := listen(t, impatient)
-	peer := start(t, "firehose", l.Addr().String())
-	c := adopt(t)(l.Accept())
-	_, err := io.CopyN(io.Discard, c, 100<<10)
-	must(t, errors.Join(err, peer.Process.Signal(syscall.SIGSTOP)))
-	frozen := time.Now()
-	reading, writing := spawn(func() error { return readForever(c) }), spawn(func() error { return writeForever(c) })
-	wantLost(t, "the Read", reading, frozen)
-	wantLost(t, "the Write", writing, frozen)
-}
-
 func TestForeignClient(t *testing.T) {
-	inVM(t)
+	besideTCP(t)
 	l := listen(t, conn.Config{})
 	host, port, _ := net.SplitHostPort(l.Addr().String())
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
@@ -91,8 +79,11 @@ func TestForeignClient(t *testing.T) {
 }
 
 func TestForeignServer(t *testing.T) {
-	inVM(t)
+	besideTCP(t)
 	host := testenv.Current().Host
+	plain, err := net.Listen("tcp", host+":7174")
+	must(t, err)
+	defer plain.Close()
 	server := exec.Command("rping", "-s", "-C", "1", "-a", host, "-p", "7174")
 	must(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
@@ -103,7 +94,7 @@ func TestForeignServer(t *testing.T) {
 		}
 		return err
 	})
-	_, err := dialAcross(host+":7174", conn.Config{})
+	_, err = dialAcross(host+":7174", conn.Config{})
 	if !errors.Is(err, syscall.ECONNREFUSED) || !strings.Contains(err.Error(), "not a Sluice peer") {
 		t.Errorf("got %v", err)
 	}

@@ -12,8 +12,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -52,6 +50,13 @@ func inVM(t *testing.T) {
 	}
 }
 
+// besideTCP is for a test that needs the RDMA port of a TCP port's number, which iWARP does not have.
+func besideTCP(t *testing.T) {
+	if testenv.Current().Name != "rxe" {
+		t.Skip("needs lab/rdma-vm with VM_FABRIC=rxe")
+	}
+}
+
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
@@ -66,18 +71,10 @@ func shell(t *testing.T, script string) {
 	}
 }
 
-// damageCable applies netem's settings to both directions, until t ends or mend is called.
-func damageCable(t *testing.T, settings string) (mend func()) {
+// damageCable applies netem's settings to both directions, until t ends.
+func damageCable(t *testing.T, settings string) {
 	shell(t, "for d in veth0 veth1; do tc qdisc add dev $d root netem "+settings+"; done")
-	mended := false
-	mend = func() {
-		if !mended {
-			mended = true
-			shell(t, "for d in veth0 veth1; do tc qdisc del dev $d root; done")
-		}
-	}
-	t.Cleanup(mend)
-	return mend
+	t.Cleanup(func() { shell(t, "for d in veth0 veth1; do tc qdisc del dev $d root; done") })
 }
 
 func listen(t *testing.T, cfg conn.Config) net.Listener {
@@ -145,37 +142,4 @@ func exchange(a, b net.Conn, size int) (err error) {
 		err = errors.Join(err, <-call)
 	}
 	return err
-}
-
-func readForever(c net.Conn) error {
-	for buf := make([]byte, 64<<10); ; {
-		if _, err := c.Read(buf); err != nil {
-			return err
-		}
-	}
-}
-
-func writeForever(c net.Conn) error {
-	for buf := make([]byte, 64<<10); ; {
-		if _, err := c.Write(buf); err != nil {
-			return err
-		}
-	}
-}
-
-// wantLost checks that a call ends with a reset that names a cause. The guest's
-// clock is too uneven to hold it to the liveness timeout itself, so the bound is
-// one that the default timeout would miss.
-func wantLost(t *testing.T, what string, call <-chan error, since time.Time) {
-	t.Helper()
-	err := <-call
-	took := time.Since(since)
-	t.Logf("%s ended after %v: %v", what, took.Round(time.Millisecond), err)
-	named := false
-	for _, cause := range []string{"liveness timeout", "retry exceeded", "disconnected", "the link was lost"} {
-		named = named || strings.Contains(fmt.Sprint(err), cause)
-	}
-	if !errors.Is(err, syscall.ECONNRESET) || !named || took > 20*time.Second {
-		t.Errorf("%s: want a timely reset with its cause", what)
-	}
 }

@@ -70,7 +70,7 @@ func TestNames(t *testing.T) {
 
 	const timeout = 8 * time.Second
 	d := farDialer(peer)
-	d.Timeout, d.FallbackDelay = timeout, 3*timeout/8
+	d.Timeout = timeout
 	var dials sync.WaitGroup
 	defer dials.Wait()
 	for _, network := range []string{"tcp", "rdma"} {

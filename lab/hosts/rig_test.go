@@ -113,7 +113,7 @@ func at(host string, l interface{ Addr() net.Addr }) string {
 
 // farDialer dials from the address from, if that is not empty.
 func farDialer(from string) *conn.Dialer {
-	d := &conn.Dialer{Config: far, FallbackDelay: testenv.Patience}
+	d := &conn.Dialer{Config: far}
 	if from != "" {
 		d.LocalAddr = &net.TCPAddr{IP: net.ParseIP(from)}
 	}

@@ -1,4 +1,4 @@
-// Package paths tests tied connections on the kernel's own RDMA stack: that they outlive
-// their path, close without their peer, and reach a server behind a service address.
+// Package paths tests connections on the kernel's own RDMA stack: that they live as long as TCP's
+// and outlive their path, lose nothing at a close or an exit, and reach whom TCP reaches.
 // The tests do nothing outside lab/rdma-vm. With -long they run at full length.
 package paths

@@ -35,8 +35,8 @@ const period = 1<<20 - 3
 // noiseAt returns bytes of the one endless stream that all tests send. size is at most period.
 func noiseAt(offset int64, size int) []byte { return noise()[offset%period:][:size] }
 
-// readNoise reads to the end of the stream, which must be orderly, and tells got of each piece.
-func readNoise(c net.Conn, got func(int)) (total int64, err error) {
+// readNoise reads from the offset total to the end, which must be orderly, and tells got of each piece.
+func readNoise(c io.Reader, total int64, got func(int)) (int64, error) {
 	for buf := make([]byte, 64<<10); ; {
 		n, err := c.Read(buf)
 		if !bytes.Equal(buf[:n], noiseAt(total, n)) {
@@ -60,7 +60,7 @@ const (
 	callSize   = 300 << 10
 )
 
-// A load keeps two tied connections busy: one with a stream each way, and one with large calls.
+// A load keeps two connections busy: one with a stream each way, and one with large calls.
 type load struct {
 	// These come first for alignment. longestGap is between two reads of a stream.
 	written, read     [2]atomic.Int64
@@ -79,22 +79,22 @@ type load struct {
 // A turn keeps one scenario in step with those beside it. All lay their cables, then each
 // dials alone, and then the loads start: a dial that the guest is too busy for gets TCP.
 type turn struct {
-	dialing    *sync.Mutex
-	laid, tied func()
+	dialing      *sync.Mutex
+	laid, joined func()
 }
 
 func together(t *testing.T, scenarios map[string]func(*testing.T, turn)) {
-	var all, laying, tying sync.WaitGroup
+	var all, laying, joining sync.WaitGroup
 	var dialing sync.Mutex
 	laying.Add(len(scenarios))
-	tying.Add(len(scenarios))
+	joining.Add(len(scenarios))
 	for name, scenario := range scenarios {
-		laid, tied := sync.OnceFunc(laying.Done), sync.OnceFunc(tying.Done)
+		laid, joined := sync.OnceFunc(laying.Done), sync.OnceFunc(joining.Done)
 		all.Go(func() {
 			defer laid() // for one that fails, or does not run
-			defer tied()
+			defer joined()
 			t.Run(name, func(t *testing.T) {
-				scenario(t, turn{&dialing, func() { laid(); laying.Wait() }, func() { tied(); tying.Wait() }})
+				scenario(t, turn{&dialing, func() { laid(); laying.Wait() }, func() { joined(); joining.Wait() }})
 			})
 		})
 	}
@@ -111,12 +111,12 @@ func (u turn) startLoad(t *testing.T, network, host string, dialer, listener con
 		defer u.dialing.Unlock()
 		l := listen(t, network, host+":0", listener)
 		for range 2 {
-			a, b := tiedPair(t, l, network, host, dialer)
+			a, b := joinedPair(t, l, network, host, dialer)
 			w.ends = append(w.ends, a, b)
 		}
 		return l
 	}()
-	u.tied()
+	u.joined()
 	for i := range 2 {
 		w.spawn(func() error { return w.write(ctx, w.ends[i], &w.written[i]) })
 		w.spawn(func() error { return w.check(w.ends[1-i], &w.read[i]) })
@@ -172,7 +172,7 @@ func (w *load) write(ctx context.Context, c *conn.Conn, written *atomic.Int64) e
 
 func (w *load) check(c *conn.Conn, read *atomic.Int64) error {
 	last := time.Now()
-	_, err := readNoise(c, func(n int) {
+	_, err := readNoise(c, 0, func(n int) {
 		w.longestGap.Store(max(w.longestGap.Load(), since(last)))
 		last = time.Now()
 		read.Add(int64(n))
@@ -230,7 +230,7 @@ func (w *load) infos() (infos []conn.Info) {
 func (w *load) awaitAll(what string, holds func(conn.Info) bool) {
 	w.t.Helper()
 	w.await(what, func() bool {
-		return !slices.ContainsFunc(w.infos(), func(info conn.Info) bool { return !info.Tied || !holds(info) })
+		return !slices.ContainsFunc(w.infos(), func(info conn.Info) bool { return !holds(info) })
 	})
 }
 

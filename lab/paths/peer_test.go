@@ -3,12 +3,9 @@
 package paths
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"runtime"
-	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -16,48 +13,30 @@ import (
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
-func TestLostPeerIsAnError(t *testing.T) {
-	inVM(t)
-	// Where liveness is off, nothing but the peer's end can end the Read.
-	lose := func(liveness time.Duration, words string, how func(*testing.T, *cable, *puppet, *conn.Conn)) func(*testing.T) {
+// Only TCP can prove that a stream is whole, so a death on RDMA is a reset.
+func TestKilledPeerEndsARead(t *testing.T) {
+	withPuppets(t)
+	kill := func(want string, before func(*testing.T, *cable, *puppet)) func(*testing.T) {
 		return func(t *testing.T) {
 			c := newCable(t)
-			peer, cfg := startPuppet(t, "", envOn(c.far.name)...), on(c.near.name)
-			cfg.LivenessTimeout = liveness
-			own := adopt(t)(dial(tiedNetwork(), peer.do("listen", tiedNetwork(), c.far.addr+":0"), cfg))
-			if path := peer.do("accept"); path != "tied rdma" {
-				t.Fatalf("the path is %s, after %v", path, own.Fallbacks())
-			}
-			how(t, c, peer, own)
-			lost := time.Now()
-			must(t, own.SetDeadline(lost.Add(20*time.Second))) // which the default timeout would miss
-			_, err := own.Read(make([]byte, 1))
-			t.Logf("after %v: %v", since(lost), err)
-			if !errors.Is(err, syscall.ECONNRESET) || !strings.Contains(err.Error(), words) {
-				t.Errorf("want a reset that says %q", words)
+			reader, victim := puppetsAcross(t, c, lazyNetwork())
+			victim.do("write", 100)
+			reader.do("expect", 100)
+			before(t, c, victim)
+			must(t, victim.cmd.Process.Kill())
+			if got := reader.do("read-to-any-end"); got != want {
+				t.Errorf("got %q, want %q", got, want)
 			}
 		}
 	}
-	tests := map[string]func(*testing.T){
-		"killed": lose(-1, "the peer", func(t *testing.T, _ *cable, peer *puppet, _ *conn.Conn) { must(t, peer.cmd.Process.Kill()) }),
-		"frozen": lose(6*time.Second, "liveness timeout", func(_ *testing.T, _ *cable, peer *puppet, _ *conn.Conn) { peer.freeze() }),
-	}
+	tests := map[string]func(*testing.T){"on RDMA": kill("100 reset", func(*testing.T, *cable, *puppet) {})}
 	if !onIWARP() {
-		tests["killed with RoCE dropped"] = lose(-1, "", func(t *testing.T, c *cable, peer *puppet, _ *conn.Conn) {
+		tests["with RoCE dropped"] = kill("100 reset", func(t *testing.T, c *cable, _ *puppet) { c.drop(t, roce) })
+		tests["on TCP"] = kill("300 EOF", func(t *testing.T, c *cable, victim *puppet) {
 			c.drop(t, roce)
-			must(t, peer.cmd.Process.Kill())
-		})
-		tests["killed on TCP"] = lose(-1, "may have exited", func(t *testing.T, c *cable, peer *puppet, own *conn.Conn) {
-			c.drop(t, roce)
-			_, err := own.Write([]byte("lost"))
-			must(t, err)
-			testenv.Eventually(t, func() error {
-				if info := own.Info(); info.Switches == 0 {
-					return fmt.Errorf("%+v", info)
-				}
-				return nil
-			})
-			must(t, peer.cmd.Process.Kill())
+			victim.do("write", 100)
+			victim.do("await", "tcp")
+			victim.do("write", 100)
 		})
 	}
 	sideBySide(t, tests)
@@ -67,12 +46,12 @@ func TestLostPeerIsAnError(t *testing.T) {
 func TestIdleAfterBulkCostsLittle(t *testing.T) {
 	inVM(t)
 	c := newCable(t)
-	l := listen(t, tiedNetwork(), c.far.addr+":0", on(c.far.name))
+	l := listen(t, lazyNetwork(), c.far.addr+":0", on(c.far.name))
 	const pairs, size = 8, 512 << 10
 	before := runtime.NumGoroutine()
 	var ends []*conn.Conn
 	for range pairs {
-		a, b := tiedPair(t, l, tiedNetwork(), c.far.addr, on(c.near.name))
+		a, b := joinedPair(t, l, lazyNetwork(), c.far.addr, on(c.near.name))
 		ends = append(ends, a, b)
 	}
 	done := make(chan error)
@@ -103,7 +82,7 @@ func TestIdleAfterBulkCostsLittle(t *testing.T) {
 		return nil
 	})
 	for _, end := range ends {
-		if info := end.Info(); info.Switches > 0 || !info.Tied {
+		if info := end.Info(); info.Switches > 0 || info.Path != conn.RDMA {
 			t.Errorf("with nothing wrong, an end has %+v", info)
 		}
 	}

@@ -66,9 +66,7 @@ func TestReachingThroughServices(t *testing.T) {
 	layOutCluster(t)
 	visit := func(t *testing.T, client, server *puppet, to pod, want string) {
 		for way := range services {
-			if got := client.do("dial", "sluice", to.service(way)); got != want {
-				t.Errorf("through %s the path is %s, after %s; want %s. The listener has %s", way, got, client.do("fallbacks"), want, server.do("stats"))
-			}
+			client.do("dial", "sluice", to.service(way), want)
 			server.do("accept")
 			server.tell("read")
 			client.do("write", 100<<10)
@@ -82,11 +80,11 @@ func TestReachingThroughServices(t *testing.T) {
 	}
 	sideBySide(t, map[string]func(*testing.T){
 		"RDMA in another subnet": func(t *testing.T) {
-			visit(t, startPuppet(t, "", noSHM...), serve(t, firstNamespace), firstNamespace, "tied rdma")
+			visit(t, startPuppet(t, "", noSHM...), serve(t, firstNamespace), firstNamespace, "rdma")
 		},
 		"pods": func(t *testing.T) {
 			server, outsider := serve(t, podA), startPuppet(t, podB.namespace)
-			visit(t, startPuppet(t, podA.namespace), server, podA, "tied shm")
+			visit(t, startPuppet(t, podA.namespace), server, podA, "shm")
 			visit(t, outsider, server, podA, "tcp")
 		},
 	})
@@ -100,7 +98,7 @@ func TestReachingThroughServices(t *testing.T) {
 		podB.ip(t, "link set labnet2 up\naddr add 203.0.113.2/24 dev labnet2")
 		batch(t, "nsenter --net=/run/netns/laba rdma", addDevice("labnet1"))
 		batch(t, "nsenter --net=/run/netns/labb rdma", addDevice("labnet2"))
-		visit(t, startPuppet(t, podB.namespace), serve(t, podA), podA, "tied rdma")
+		visit(t, startPuppet(t, podB.namespace), serve(t, podA), podA, "rdma")
 	})
 }
 
@@ -109,36 +107,27 @@ func TestAutoGivesASquatterNoClient(t *testing.T) {
 	t.Setenv("SLUICE_RDMA_NETS", "auto")
 	c := newCable(t)
 	auto := conn.Config{Transports: far().Transports}
-	tiedPair(t, listen(t, "tcp", c.far.addr+":0", auto), "tcp", c.far.addr, auto)
+	joinedPair(t, listen(t, "tcp", c.far.addr+":0", auto), "tcp", c.far.addr, auto)
 
-	squatters := map[string]func(plain net.Listener) *conn.Listener{
-		"cannot tie": func(plain net.Listener) *conn.Listener { return listen(t, "rdma", plain.Addr().String(), auto) },
-		// It has a TCP port as well, whose traffic the host sends to the plain server.
-		"can tie": func(plain net.Listener) *conn.Listener {
-			l := listen(t, "tcp", c.far.addr+":0", auto)
-			must(t, script(fmt.Sprintf("nft 'add table ip lab { chain out { type nat hook output priority -100; ip daddr %s tcp dport %d dnat to %s; }; }'",
-				c.far.addr, l.Addr().(*net.TCPAddr).Port, plain.Addr())))
-			t.Cleanup(func() { must(t, script("nft delete table ip lab")) })
-			return l
-		},
+	// The host sends the traffic for the squatter's TCP port to a plain server.
+	server, err := net.Listen("tcp", c.far.addr+":0")
+	must(t, err)
+	defer server.Close()
+	must(t, server.(*net.TCPListener).SetDeadline(time.Now().Add(testenv.Patience)))
+	squatter := listen(t, "tcp", c.far.addr+":0", auto)
+	must(t, script(fmt.Sprintf("nft 'add table ip lab { chain out { type nat hook output priority -100; ip daddr %s tcp dport %d dnat to %s; }; }'",
+		c.far.addr, squatter.Addr().(*net.TCPAddr).Port, server.Addr())))
+	t.Cleanup(func() { must(t, script("nft delete table ip lab")) })
+	for range 2 { // the second dial remembers the first
+		client := adopt(t)(dial("tcp", squatter.Addr().String(), auto))
+		if client.Transport() != conn.TCP || !strings.Contains(fmt.Sprint(client.Fallbacks()), string(conn.Unproven)) {
+			t.Fatalf("the dial got %v after %v", client.Transport(), client.Fallbacks())
+		}
+		wantOnly(t, server, client, "hello")
 	}
-	for kind, squat := range squatters {
-		plain, err := net.Listen("tcp", c.far.addr+":0")
-		must(t, err)
-		t.Cleanup(func() { _ = plain.Close() })
-		must(t, plain.(*net.TCPListener).SetDeadline(time.Now().Add(testenv.Patience)))
-		squatter := squat(plain)
-		for range 2 { // the second dial remembers the first
-			client := adopt(t)(dial("tcp", squatter.Addr().String(), auto))
-			if client.Transport() != conn.TCP || !strings.Contains(fmt.Sprint(client.Fallbacks()), "listener") {
-				t.Fatalf("beside a squatter that %s, the dial got %v after %v", kind, client.Transport(), client.Fallbacks())
-			}
-			wantOnly(t, plain, client, "hello")
-		}
-		must(t, squatter.SetDeadline(time.Now().Add(100*time.Millisecond)))
-		if stolen, err := squatter.Accept(); err == nil {
-			t.Errorf("a squatter that %s got %v", kind, stolen.RemoteAddr())
-		}
+	must(t, squatter.SetDeadline(time.Now().Add(100*time.Millisecond)))
+	if stolen, err := squatter.Accept(); err == nil {
+		t.Errorf("the squatter got %v", stolen.RemoteAddr())
 	}
 }
 
@@ -155,20 +144,5 @@ func wantOnly(t *testing.T, l net.Listener, client *conn.Conn, words string) {
 	got, err := io.ReadAll(server)
 	if string(got) != words || err != nil {
 		t.Errorf("the server read %q, and then %v", got, err)
-	}
-}
-
-func TestListedNetworkDoesWithoutTCP(t *testing.T) {
-	onRoCE(t)
-	c := newCable(t)
-	l := listen(t, "tcp", c.far.addr+":0", far())
-	c.drop(t, tcp)
-	d := conn.Dialer{Config: far(), FallbackDelay: time.Second} // which is also how long TCP gets
-	for range 2 {
-		client := adopt(t)(d.Dial("tcp", l.Addr().String()))
-		if path := pathOf(client); path != "rdma" {
-			t.Fatalf("the path is %s, after %v", path, client.Fallbacks())
-		}
-		wantOnly(t, l, client, "hello")
 	}
 }

@@ -27,8 +27,9 @@ const roleVariable = "SLUICE_TEST_ROLE"
 // setUp has a routing table, ahead of the local one, that sends this host's packets for its
 // own addresses across a cable. cleanUp removes all whose name starts with "lab".
 const (
-	setUp   = `modprobe -a bonding sch_ingress cls_u32 act_gact; ip rule add pref 50 iif lo to 198.18.0.0/16 table 200`
-	cleanUp = `for d in /sys/class/infiniband/lab*; do [ ! -e $d ] || rdma link del ${d##*/} & done; wait
+	setUp         = `modprobe -a tcp_diag bonding sch_ingress cls_u32 act_gact; ip rule add pref 50 iif lo to 198.18.0.0/16 table 200`
+	removeDevices = `for d in /sys/class/infiniband/lab*; do [ ! -e $d ] || rdma link del ${d##*/} & done; wait`
+	cleanUp       = removeDevices + `
 for d in /sys/class/net/lab*; do echo link del ${d##*/}; done | ip -force -batch - 2>/dev/null || true
 for n in /run/netns/lab*; do [ ! -e $n ] || ip netns del ${n##*/}; done
 ip rule del pref 50`
@@ -54,6 +55,13 @@ func inVM(t *testing.T) {
 	if !testenv.InVM() {
 		t.Skip("needs lab/rdma-vm")
 	}
+}
+
+// withPuppets is inVM for a test whose own process opens no device. It can remove them at its end,
+// and each that stays slows the start of every later process.
+func withPuppets(t *testing.T) {
+	inVM(t)
+	t.Cleanup(func() { must(t, script(removeDevices)) })
 }
 
 func onIWARP() bool { return testenv.Current().Name == "siw" }
@@ -134,17 +142,26 @@ func adopt(t *testing.T) func(net.Conn, error) *conn.Conn {
 	}
 }
 
-// dial does not let TCP overtake a handshake that the busy guest has slowed.
 func dial(network, address string, cfg conn.Config) (net.Conn, error) {
-	return (&conn.Dialer{Config: cfg, FallbackDelay: testenv.Patience}).Dial(network, address)
+	return (&conn.Dialer{Config: cfg}).Dial(network, address)
 }
 
-// tiedPair fails the test unless the connection is on RDMA, and tied.
-func tiedPair(t *testing.T, l *conn.Listener, network, host string, cfg conn.Config) (dialer, acceptor *conn.Conn) {
+// joinedPair fails the test unless the connection is on RDMA at both ends.
+func joinedPair(t *testing.T, l *conn.Listener, network, host string, cfg conn.Config) (dialer, acceptor *conn.Conn) {
 	t.Helper()
 	dialer = adopt(t)(dial(network, at(host, l), cfg))
-	if info := dialer.Info(); info.Path != conn.RDMA || !info.Tied {
-		t.Fatalf("%+v after %v", info, dialer.Fallbacks())
+	must(t, awaitPath(dialer, "rdma"))
+	acceptor = adopt(t)(l.Accept())
+	must(t, awaitPath(acceptor, "rdma"))
+	return dialer, acceptor
+}
+
+// awaitPath outwaits the bound on a question, which a busy guest can miss.
+func awaitPath(c *conn.Conn, want string) error {
+	for start := time.Now(); c.Info().Path.String() != want; time.Sleep(10 * time.Millisecond) {
+		if time.Since(start) > testenv.Patience/2 {
+			return fmt.Errorf("want %s, and have %+v after %v", want, c.Info(), c.Fallbacks())
+		}
 	}
-	return dialer, adopt(t)(l.Accept())
+	return nil
 }

@@ -24,12 +24,11 @@ func (u turn) loadAcross(t *testing.T, c *cable) *load {
 }
 
 // loadBeside has RDMA on the cables, and TCP on another, as a pod has.
-func (u turn) loadBeside(t *testing.T, liveness time.Duration, cables ...*cable) *load {
+func (u turn) loadBeside(t *testing.T, cables ...*cable) *load {
 	dialer, listener := on(), on()
 	for _, c := range cables {
 		dialer.Devices, listener.Devices = append(dialer.Devices, c.near.name), append(listener.Devices, c.far.name)
 	}
-	dialer.LivenessTimeout, listener.LivenessTimeout = liveness, liveness
 	host := plainCable(t).far.addr
 	return u.startLoad(t, "sluice", host, dialer, listener)
 }
@@ -54,10 +53,10 @@ func TestSurvivingOnIWARP(t *testing.T) {
 	}
 	together(t, map[string]func(*testing.T, turn){
 		"the device is removed": removeDevice,
-		// The device retransmits for minutes, so only liveness can tell.
+		// The device retransmits for minutes, so only the watchdog on sends can tell.
 		"the cable is cut": func(t *testing.T, u turn) {
 			c := newCable(t)
-			w := u.loadBeside(t, 6*time.Second, c)
+			w := u.loadBeside(t, c)
 			w.outage(func() func() { return c.drop(t, everything) })
 			w.finish()
 		},
@@ -81,12 +80,7 @@ func cutCable(t *testing.T, u turn) {
 	c := newCable(t)
 	w := u.loadAcross(t, c)
 	mend := c.drop(t, everything)
-	// After the longer cut, TCP's next retransmission can come too late for the liveness timeout.
-	cut := 10 * time.Second
-	if *long {
-		cut = 16 * time.Second
-	}
-	time.Sleep(cut)
+	outlasting()
 	mend()
 	// An idle end may learn of the cut only now, so its being on RDMA proves nothing.
 	mended := time.Now()
@@ -124,7 +118,7 @@ func removeAddress(t *testing.T, u turn) {
 
 func loseCarrier(t *testing.T, u turn) {
 	c := switchedCable(t)
-	w := u.loadBeside(t, 0, c)
+	w := u.loadBeside(t, c)
 	w.outage(func() func() {
 		c.unplug(t)
 		return func() {
@@ -150,7 +144,7 @@ func failBondOver(t *testing.T, u turn) {
 
 func failOneCard(t *testing.T, u turn) {
 	first, second := newCable(t), newCable(t)
-	w := u.loadBeside(t, 0, first, second)
+	w := u.loadBeside(t, first, second)
 	if !slices.Contains(first.devices(), w.ends[0].Info().Device) {
 		first, second = second, first
 	}
@@ -167,7 +161,7 @@ func failOneCard(t *testing.T, u turn) {
 
 func removeDevice(t *testing.T, u turn) {
 	c := newCable(t)
-	w := u.loadBeside(t, 0, c)
+	w := u.loadBeside(t, c)
 	for _, name := range c.devices() {
 		w.outage(func() func() {
 			// That returns only when this process has let go of the device.

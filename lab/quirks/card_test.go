@@ -127,7 +127,7 @@ func TestQueueSettings(t *testing.T) {
 		dialer, listener time.Duration
 		want             []string
 	}{
-		"software": {nil, 0, 0, []string{"modify_qp timeout=17 retries=6", "modify_qp timeout=17 retries=6"}},
+		"software": {nil, 0, 0, []string{"modify_qp timeout=16 retries=6", "modify_qp timeout=16 retries=6"}},
 		"card":     {[]string{"card"}, 0, 3 * time.Second, []string{"modify_qp timeout=20 retries=7", "modify_qp timeout=15 retries=7"}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -140,7 +140,7 @@ func TestQueueSettings(t *testing.T) {
 			if got := calls(t, "modify_qp timeout"); !slices.Equal(got, c.want) {
 				t.Errorf("got %q, want %q", got, c.want)
 			}
-			if got := calls(t, "create_cq"); len(got) != 2 || got[0] == got[1] {
+			if got := calls(t, "create_cq"); len(got) < 2 || got[len(got)-2] == got[len(got)-1] {
 				t.Errorf("the vectors are not spread: %q", got)
 			}
 		})

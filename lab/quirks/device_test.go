@@ -4,6 +4,7 @@ package quirks
 
 import (
 	"errors"
+	"net"
 	"os"
 	"slices"
 	"strings"
@@ -82,9 +83,12 @@ func TestSlowDialHoldsUpNoOtherConnection(t *testing.T) {
 	awaitCalls(t, 1, "held")
 	must(t, echo(old, 1))
 	// A request and its answer need the goroutine that connections share.
-	_, err := dial("rdma", far, near+":1", conn.Config{})
+	plain, err := net.Listen("tcp", near+":0")
+	must(t, err)
+	defer plain.Close()
+	_, err = dial("rdma", far, plain.Addr().String(), conn.Config{})
 	if !errors.Is(err, syscall.ECONNREFUSED) {
-		t.Errorf("a dial to a closed port gave %v", err)
+		t.Errorf("a dial to a port that only TCP has gave %v", err)
 	}
 	end(t, "hold-rtr")
 	must(t, <-dialed)
@@ -146,6 +150,7 @@ func TestLateUnreachableEndsNothing(t *testing.T) {
 	c := connect(t, "rdma", far, near+serve(t, "rdma", near, conn.Config{}), conn.Config{})
 	awaitCalls(t, 2, "unreachable")
 	must(t, echo(c, 1))
+	wantNoSwitch(t, c)
 }
 
 func TestRelaxedOrdering(t *testing.T) {

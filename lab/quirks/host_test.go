@@ -109,7 +109,9 @@ func TestDeviceRemovedAndAddedAgain(t *testing.T) {
 		}
 		shell(t, "rdma link delete spare") // which waits for this process to let go
 		if busy {
-			wantWords(t, echo(c, 1), "reset")
+			if must(t, echo(c, 1)); c.Info().Path != conn.TCP {
+				t.Errorf("without its device, the connection has %+v", c.Info())
+			}
 		}
 	}
 }

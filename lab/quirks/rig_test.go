@@ -142,7 +142,7 @@ func serve(t *testing.T, network, host string, cfg conn.Config) string {
 
 // dial leaves the source to the routing table if from is empty.
 func dial(network, from, address string, cfg conn.Config) (*conn.Conn, error) {
-	d := conn.Dialer{Config: cfg, FallbackDelay: testenv.Patience}
+	d := conn.Dialer{Config: cfg}
 	if from != "" {
 		d.LocalAddr = &net.TCPAddr{IP: net.ParseIP(from)}
 	}
@@ -153,13 +153,23 @@ func dial(network, from, address string, cfg conn.Config) (*conn.Conn, error) {
 	return c.(*conn.Conn), c.SetDeadline(time.Now().Add(testenv.Patience))
 }
 
-// connect dials, and checks that small and large writes come back.
+// connect dials, has the connection join, and checks that small and large writes come back.
 func connect(t *testing.T, network, from, address string, cfg conn.Config) *conn.Conn {
 	t.Helper()
 	c, err := dial(network, from, address, cfg)
 	must(t, err)
+	c.Transport()
 	must(t, errors.Join(echo(c, 1), echo(c, 20<<10)))
+	wantNoSwitch(t, c)
 	return c
+}
+
+// wantNoSwitch is needed because TCP would hide the failure of a path.
+func wantNoSwitch(t *testing.T, c *conn.Conn) {
+	t.Helper()
+	if info := c.Info(); info.Switches > 0 {
+		t.Fatalf("the path has failed: %+v", info)
+	}
 }
 
 func noise(size int) []byte {

@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
 // These tests change the cable, so none is parallel.
@@ -60,16 +62,24 @@ func TestTrafficClassIsOnTheWire(t *testing.T) {
 	}
 }
 
-func TestAckTimeoutNoticesADeadPath(t *testing.T) {
+func TestDeadPathIsNoticedByTheDeviceOrElseByTheWatchdog(t *testing.T) {
 	if !under(t) {
 		return
 	}
-	filter(t, connected+" action drop")
-	// With the default, the retries would outlast the liveness timeout.
-	cfg := conn.Config{AckTimeout: 2 * time.Millisecond, LivenessTimeout: 3 * time.Second}
-	c, err := dial("rdma", far, near+serve(t, "rdma", near, conn.Config{}), cfg)
-	must(t, err)
-	wantWords(t, echo(c, 1), "retry exceeded")
+	filter(t)
+	address := near + serve(t, "rdma", near, conn.Config{})
+	quick := connect(t, "rdma", far, address, conn.Config{AckTimeout: 50 * time.Millisecond})
+	slow := connect(t, "rdma", far, address, conn.Config{AckTimeout: 10 * time.Second})
+	shell(t, "tc filter add dev veth0 ingress protocol ip u32 "+connected+" action drop")
+	for c, want := range map[*conn.Conn]string{quick: "retry exceeded", slow: string(conn.PathSilent)} {
+		must(t, echo(c, 1))
+		testenv.Eventually(t, func() error {
+			if got := fmt.Sprint(c.Info().LastSwitch); !strings.Contains(got, want) {
+				return fmt.Errorf("got %s, want %s", got, want)
+			}
+			return nil
+		})
+	}
 }
 
 func TestDataStandsInForTheLastMessageOfTheHandshake(t *testing.T) {
