@@ -88,7 +88,7 @@ func TestCallsOutliveTheirPaths(t *testing.T) {
 		// Either a READ fails, or the path does while offers and READs are on their way.
 		victim := p.endpoint(round % 2)
 		if round < 2 {
-			victim.FailReads()
+			victim.FailFullReads()
 		}
 		before = byRead()
 		during := start(callBoth)
@@ -119,7 +119,7 @@ func TestStreamOutlivesItsPaths(t *testing.T) {
 		// Either a READ fails, or the path does with messages on their way.
 		victim := p.endpoint(round % 2)
 		if round < 2 {
-			victim.FailReads()
+			victim.FailFullReads()
 		}
 		must(t, sendPatterns(st, sizes...))
 		during := start(func() error { return recvPatterns(st, sizes...) })

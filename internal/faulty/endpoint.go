@@ -21,7 +21,7 @@ type Endpoint struct {
 	cqDepth  int
 	handler  atomic.Pointer[verbs.Handler]
 
-	silent, readsFail, disconnected, destroyed atomic.Bool
+	silent, readsFail, fullReadsFail, disconnected, destroyed atomic.Bool
 	// broken is the status that Break was given.
 	broken atomic.Uint32
 }
@@ -43,6 +43,9 @@ func (e *Endpoint) Cut() {
 
 // FailReads ends the next READ with RetryExceeded, and flushes the sends after it.
 func (e *Endpoint) FailReads() { e.readsFail.Store(true) }
+
+// FailFullReads is FailReads for the next READ that has bytes. A link posts empty ones whenever it likes.
+func (e *Endpoint) FailFullReads() { e.fullReadsFail.Store(true) }
 
 // Inject delivers an event that the device did not raise, if there is a QP.
 func (e *Endpoint) Inject(ev verbs.Event) {

@@ -70,7 +70,7 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		switch {
 		case q.failed || q.endpoint.silent.Load() || q.endpoint.broken.Load() != 0:
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.Flushed})
-		case wr.Op == verbs.OpRead && q.endpoint.readsFail.Load():
+		case wr.Op == verbs.OpRead && (q.endpoint.readsFail.Load() || len(wr.Buf) > 0 && q.endpoint.fullReadsFail.Load()):
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.RetryExceeded})
 		case wr.Op == verbs.OpRead && q.limits.IWARP && len(wr.Buf) > 0 && wr.Region.Access&verbs.RemoteWrite == 0:
