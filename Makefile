@@ -35,8 +35,8 @@ test:
 # These compute on one goroutine, so the race detector would only slow them.
 SEQUENTIAL := TestAlignedFields|TestAlignedRules|TestCreditRuleInEveryState|TestEveryOrderOfASwitch
 
-# These make namespaces. All others run without privilege, as a user's program does.
-PRIVILEGED := InAnotherNamespace|TestUnmappedUserIsUnknown|Quota
+# These make namespaces, or become another user. All others run without privilege, as a user's program does.
+PRIVILEGED := InAnotherNamespace|TestUnmappedUserIsUnknown|TestOtherUsers|TestAnotherUser|Quota
 UNPRIVILEGED := $(CURDIR)/lab/unprivileged
 
 # The tag spares Hertz, in the examples, the long compilation of its own JSON library.

@@ -37,7 +37,7 @@ func TestFallbacksNameTheRemedy(t *testing.T) {
 
 	ample := rdmaStack().on("tcp").expecting(conn.TCP)
 	poor, _ := ample.withPool(t, 4096)
-	wantFallback(t, poor.dial(t, ample.listen(t).Addr().String()), conn.RDMA, conn.NoMemory, "SetLimit")
+	wantFallback(t, poor.dial(t, ample.listen(t).Addr().String()), conn.RDMA, conn.NoMemory, "memory budget")
 	wantFallback(t, ample.dial(t, poor.listen(t).Addr().String()), conn.RDMA, conn.Refused, "no registered memory")
 }
 

@@ -236,3 +236,21 @@ func TestMessagesDoNotMeetBytes(t *testing.T) {
 		}
 	}
 }
+
+func TestClientsThatNeverJoinHoldTheBacklogOnlyWhileTheyStay(t *testing.T) {
+	onStacks(t, demandingStacks(), func(t *testing.T, s stack) {
+		lc := s.listenConfig()
+		lc.Backlog = 1
+		l, err := lc.Listen(s.ctx, s.network, s.anyPort())
+		noError(t, err)
+		defer l.Close()
+		plain := plainTCP().dial(t, l.Addr().String())
+		wantNothingToAccept(t, l.(acceptor))
+		var server net.Conn
+		accepting := spawn(func() (err error) { server, err = l.Accept(); return err }).blocked(t)
+		noError(t, plain.Close())
+		wantIdle(t, l)
+		client, err := s.dial(t, l.Addr().String()), accepting.wait(t)
+		wantWorking(t, client, s.adopt(t, server, err))
+	})
+}

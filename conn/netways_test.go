@@ -127,6 +127,10 @@ func TestSettingsReachTheSocket(t *testing.T) {
 			l, err := lc.Listen(s.ctx, s.network, s.anyPort())
 			noError(t, err)
 			defer l.Close()
+			raw, err := l.(*conn.Listener).SyscallConn()
+			if noError(t, err); socketOption(t, raw, unix.SOL_SOCKET, unix.SO_ACCEPTCONN) != 1 {
+				t.Error("the listener's socket does not listen")
+			}
 			c, err := d.Dial(s.network, l.Addr().String())
 			return s.adopt(t, c, err), s.accept(t, l)
 		}

@@ -66,7 +66,7 @@ func betweenProcesses(stacks []stack) []stack {
 // A peerProcess is the test binary in one of its roles.
 type peerProcess struct {
 	*exec.Cmd
-	stdin io.Closer
+	stdin io.WriteCloser
 	out   *os.File
 }
 

@@ -41,11 +41,11 @@ func TestFailuresAreRememberedForLongerEachTime(t *testing.T) {
 				if !r.tries(byTraffic, cause) {
 					t.Fatalf("%v: still remembered after failure %d", cause, failures)
 				}
-				time.Sleep(memory - 1)
+				time.Sleep(memory - time.Nanosecond)
 				if err := r.try(byQuestion, nil); !errors.Is(err, cause) || !routeToPort(2).tries(byTraffic, nil) {
 					t.Fatalf("%v: after failure %d a join gives %v, or another port is covered", cause, failures, err)
 				}
-				time.Sleep(1)
+				time.Sleep(time.Nanosecond)
 			}
 			if !r.tries(byTraffic, nil) || len(routes.known) != 0 {
 				t.Errorf("%v: a success left %d routes", cause, len(routes.known))

@@ -248,7 +248,13 @@ func inTurn(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 	}
 	alone(t)
 	for _, s := range stacks {
-		t.Run(s.name, func(t *testing.T) { test(t, s) })
+		t.Run(s.name, func(t *testing.T) {
+			// Without privilege, one pool's budget is too small for several stacks at once.
+			if s.backend.RDMA != nil {
+				s.backend.Pool = testenv.NewPool(t, 0)
+			}
+			test(t, s)
+		})
 	}
 }
 

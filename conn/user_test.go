@@ -3,6 +3,7 @@
 package conn_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -47,6 +48,24 @@ func init() {
 	}
 	roles["guest dialer"] = func(args []string) error {
 		c, err := conn.Dial(args[0], args[1])
+		if err != nil {
+			return err
+		}
+		return reportAndEcho(c)
+	}
+	// It adopts its first extra file, and accepts only once its standard input has ended.
+	roles["guest heir"] = func([]string) error {
+		tcp, err := net.FileListener(os.NewFile(3, "socket"))
+		if err != nil {
+			return err
+		}
+		l, err := new(conn.ListenConfig).Adopt(context.Background(), "tcp", tcp)
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		c, err := l.Accept()
 		if err != nil {
 			return err
 		}
@@ -166,4 +185,19 @@ func TestAnotherUserCannotTakeOverADesk(t *testing.T) {
 	l := adoptListener(t, s, tcp)
 	wantWorking(t, s.dial(t, l.Addr().String()), s.accept(t, l))
 	noError(t, errors.Join(squatter.stdin.Close(), squatter.Wait()))
+}
+
+// Until it is accepted, a connection belongs to the user who made the listening socket.
+func TestAnotherUserAdoptsASocket(t *testing.T) {
+	as := asUser(t)
+	tcp := plainTCP().listen(t)
+	file, err := tcp.(*net.TCPListener).File()
+	noError(t, err)
+	defer file.Close()
+	cmd := as(guestUID, "guest heir")
+	cmd.ExtraFiles = []*os.File{file}
+	heir := start(t, cmd)
+	c := loopback("tcp", conn.SHM).dial(t, says[string](t, heir))
+	noError(t, heir.stdin.Close())
+	wantGuest(t, heir, c, "shm/0", fmt.Sprint("shm/", guestUID))
 }
