@@ -251,7 +251,8 @@ func TestBadSettings(t *testing.T) {
 		refused("tcp", l.Addr().String(), cm.Config{}, "use sluice, rdma or shm")
 		refused(on.Network, on.Host, cm.Config{}, "missing port")
 		if testenv.InVM() {
-			refused("rdma", "127.0.0.1:0", cm.Config{}, "no loopback")
+			_, err := cm.Listen(patient(t), "rdma", "127.0.0.1:0", nil)
+			wantError(t, err, nil, "no loopback")
 		}
 	})
 }

@@ -118,7 +118,8 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 	c.writing.init()
 	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(vector.LongAgo) }   // which fails only after Close
 	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(vector.LongAgo) } // the same
-	c.lookout.timer.Func = func() { go c.lookIn() }
+	lookIn := c.lookIn // bound once, or each tick would allocate
+	c.lookout.timer.Func = func() { go lookIn() }
 	s.Forgive()
 	c.mu.Lock()
 	defer c.mu.Unlock()
