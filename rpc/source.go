@@ -109,6 +109,9 @@ func (s *session) pullArrived(f frame) error {
 // answer sends a range in order: first what can be offered for a READ, and the rest in the stream.
 func (src *source) answer(req pullRequest) {
 	rest := vector.Range(src.body, req.offset, req.size)
+	if src.s.direct != nil {
+		defer context.AfterFunc(src.ctx, src.s.out.interrupt)()
+	}
 	mayRead := req.mayRead && src.s.reads && (src.inPlace || !src.compresses(rest))
 	for len(rest) > 0 && len(src.asked) == 0 && src.ctx.Err() == nil {
 		var n int

@@ -273,7 +273,7 @@ func (p *rawPeer) pauseInBody(c *Client, call frame, receives bool, size int64, 
 			return func() { p.send(kindRelease, 0, o.id) }
 		}
 		p.send(kindPull, 0, id, pullRequest{tag: 1, size: size}.encode())
-		until(p.t, "the body has begun", func() bool { return c.Stats().SentByStream > maxBytes })
+		until(p.t, "the body has begun", func() bool { return c.Stats().SentByStream >= maxBytes })
 		return func() {}
 	}
 	kind := kindReply

@@ -131,7 +131,7 @@ const (
 	// chunkSize is the most body within a frame, and maxBytes the most that follows one. A small
 	// call waits for no more than that.
 	chunkSize = 64 << 10
-	maxBytes  = 512 << 10
+	maxBytes  = 1 << 20
 	// pieceSize is the most in one offer.
 	pieceSize = 1 << 20
 	// An end has at most maxExposures open on a connection. Offers can be more, since those of

@@ -250,7 +250,7 @@ var intact = []byte{intactMark}
 
 // sendBytes writes the queue and then the start of body, from where that lies, and returns how much
 // of it. If ctx ends in the middle, a copy of the rest is queued. It fails only with the memory, which
-// the peer then learns. The caller has the bulkTurn.
+// the peer then learns. The caller has the bulkTurn, and has the end of ctx call interrupt.
 func (w *writer) sendBytes(ctx context.Context, tag uint64, body [][]byte) (n int, err error) {
 	ahead := w.takeOver(ctx.Done())
 	if ahead == nil {
@@ -262,9 +262,7 @@ func (w *writer) sendBytes(ctx context.Context, tag uint64, body [][]byte) (n in
 	w.parts = append(w.parts, intact)
 	w.s.stats.sentByStream.Add(uint64(n))
 
-	stop := context.AfterFunc(ctx, w.interrupt)
 	left, _, failure := vector.Write(w, w.parts, ctx.Err)
-	stop()
 	var rest []byte
 	if failure != nil {
 		rest, err = vector.Rest(left)
