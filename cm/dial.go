@@ -8,8 +8,10 @@ package cm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
+	"os"
 	"runtime"
 	"syscall"
 	"time"
@@ -43,6 +45,10 @@ func Dial(ctx context.Context, network, address string, cfg *Config) (*rcqp.QP, 
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
 	c, err := (&conn.Dialer{Config: s.conn}).DialContext(ctx, network, address)
+	// Package net can give the socket's timeout in place of the context's error.
+	if deadline, ok := ctx.Deadline(); ok && errors.Is(err, os.ErrDeadlineExceeded) && !time.Now().Before(deadline) {
+		err = &net.OpError{Op: "dial", Net: network, Err: context.DeadlineExceeded}
+	}
 	if err != nil {
 		return nil, err
 	}
