@@ -227,6 +227,9 @@ func TestDestroyTellsThePeer(t *testing.T) {
 	a, b := pair(t)
 	a.gone = true
 	must(t, a.Destroy())
+	for _, r := range a.regions {
+		must(t, a.Device().Deregister(r))
+	}
 	b.expectEvent(verbs.Disconnected)
 }
 
