@@ -81,6 +81,7 @@ func (l *Link) Trim() (again bool) {
 			l.giveBack(&tx.large, buf)
 		}
 		tx.spare = nil
+		l.kept.trim()
 	}
 	again, rx.tooSmall = rx.large.used || tx.large.used || tx.large.count+rx.large.count > 0 || tx.peerLargeMap != 0, 0
 	for _, b := range [...]*borrowing{&rx.large, &tx.large} {

@@ -85,12 +85,22 @@ func (l *Link) evict() (b pool.Buffer) {
 	k := &l.kept
 	for number := k.credited; k.buffers > 0; number++ {
 		if f := k.at(number); f.large != (pool.Buffer{}) {
-			b, f.large, f.payload = f.large, pool.Buffer{}, append([]byte(nil), f.payload...)
+			f.spare = append(f.spare[:0], f.payload...)
+			b, f.large, f.payload = f.large, pool.Buffer{}, f.spare
 			k.buffers--
 			break
 		}
 	}
 	return b
+}
+
+// trim lets go of the room that evict has made for copies.
+func (k *keeper) trim() {
+	for i := range k.frames {
+		if f := &k.frames[i]; cap(f.spare) > 2*SmallSize {
+			f.spare = nil
+		}
+	}
 }
 
 // Unconfirmed returns how many frames the peer's device may lack, and their bytes.
