@@ -6,6 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"runtime"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -34,6 +37,22 @@ func init() {
 	roles["sender"] = dialingRole(func(c duplex, n []int) error {
 		return errors.Join(putPieces(c, noise(0, n[0]), n[1]), endStream(c, n[2]))
 	})
+	// It says its address, sends that many bytes to the first client, and exits.
+	roles["announcer"] = func(args []string) error {
+		s := stackNamed(args[0])
+		size, _ := strconv.Atoi(args[1])
+		l, err := s.tryListen(s.anyPort())
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		c, err := l.Accept()
+		if err != nil {
+			return err
+		}
+		defer runtime.KeepAlive(c)
+		return errors.Join(get(os.Stdin, []byte("go")), put(c, noise(0, size)))
+	}
 	// It reads a request, and says how much of its reply the connection took.
 	roles["filler"] = dialingRole(func(c duplex, n []int) error {
 		if err := get(c, noise(1, 3000)); err != nil {
@@ -53,18 +72,32 @@ func (s stack) wantAllThenTheEnd(t *testing.T, c duplex, size, how int) {
 	}
 }
 
+// buffered is a size that a connection takes with nobody reading.
+func buffered() int {
+	if testenv.InVM() { // where the kernel's buffers start smaller
+		return 50_000
+	}
+	return 1 << 20
+}
+
 // The process is gone before the first Read.
 func TestExitLosesNothing(t *testing.T) {
 	onStacks(t, betweenProcesses(allStacks()), func(t *testing.T, s stack) {
-		large := 1 << 20
-		if testenv.InVM() { // where the kernel's buffers start smaller
-			large = 50_000
-		}
+		large := buffered()
 		for _, c := range [][3]int{{1, 1, byExit}, {6400, 100, byExit}, {large, 1000, byExit}, {large, large, byExit}, {large, 5000, byCloseWrite}, {large, large, byClose}} {
 			peer, conn := s.startPeer(t, "sender", c[:]...)
 			noError(t, peer.Wait())
 			s.wantAllThenTheEnd(t, conn, c[0], c[2])
 		}
+	})
+}
+
+func TestExitOfAServerThatOnlyWritesLosesNothing(t *testing.T) {
+	onStacks(t, betweenProcesses(without(allStacks(), func(s stack) bool { return s.joins == racing })), func(t *testing.T, s stack) {
+		peer := start(t, roleCommand(t, "announcer", s.name, strconv.Itoa(buffered())))
+		c := s.dial(t, says[string](t, peer))
+		noError(t, errors.Join(put(peer.stdin, []byte("go")), peer.Wait()))
+		s.wantAllThenTheEnd(t, c, buffered(), byExit)
 	})
 }
 

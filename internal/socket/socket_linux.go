@@ -37,7 +37,6 @@ type system struct {
 		vectors []unix.Iovec
 		n       int
 		err     error
-		flags   uintptr
 		try     func(uintptr) bool
 		once    func(uintptr)
 	}
@@ -172,15 +171,11 @@ func (s *Socket) Write(bufs [][]byte, wait bool) (n int, err error) {
 	return out.n, out.err
 }
 
-// Cork lets the kernel keep the next Write for up to 200 ms, to send it with the one after.
-func (s *Socket) Cork() { s.out.flags = unix.MSG_MORE }
-
 func (s *Socket) tryWrite(fd uintptr) bool {
 	out := &s.out
 	message := unix.Msghdr{Iov: &out.vectors[0]}
 	message.SetIovlen(len(out.vectors))
-	out.n, out.err = s.send(fd, &message, out.flags)
-	out.flags = 0
+	out.n, out.err = s.send(fd, &message, 0)
 	return out.n > 0 || out.err != nil
 }
 

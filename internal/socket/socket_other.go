@@ -44,7 +44,6 @@ func (*Socket) HungUp() bool         { return false }
 func (*Socket) Idle() bool           { return true }
 func (*Socket) Void() bool           { return false }
 func (*Socket) Drained() bool        { return true }
-func (*Socket) Cork()                {}
 func (*Socket) Widen(int)            {}
 func (*Socket) InOwnNamespace() bool { return true }
 

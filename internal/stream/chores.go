@@ -244,7 +244,6 @@ func (c *Conn) Greet(g wire.Greeting) error {
 	c.secret, c.introduced, c.chores.greeted = g.Secret, true, true
 	c.mu.Unlock()
 	w.framed, w.pending = true, g.Append(w.pending)
-	c.sock.Cork() // a packet of its own would add a fifth to the cost of a short connection
 	return c.flush(true)
 }
 
