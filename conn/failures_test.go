@@ -255,3 +255,31 @@ func TestEveryCardAtTheSmallestDepths(t *testing.T) {
 		})
 	}
 }
+
+// A clashingProvider's first picks of a free port turn out to be taken.
+type clashingProvider struct {
+	verbs.Provider
+	binds, dials *atomic.Int32
+}
+
+func (p clashingProvider) Bind(addr netip.AddrPort, v6only bool) (verbs.Listener, error) {
+	if addr.Port() == 0 && p.binds.Dec() >= 0 {
+		return nil, syscall.EADDRINUSE
+	}
+	return p.Provider.Bind(addr, v6only)
+}
+
+func (p clashingProvider) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
+	if p.dials.Dec() >= 0 {
+		return nil, syscall.EADDRINUSE
+	}
+	return p.Provider.Resolve(ctx, local, remote)
+}
+
+func TestPortThatTCPHasIsPickedAgain(t *testing.T) {
+	alone(t)
+	s := rdmaStack()
+	s.backend.RDMA = clashingProvider{testenv.RDMA().Provider(t), atomic.NewInt32(2), atomic.NewInt32(2)}
+	a, b := s.pair(t)
+	wantWorking(t, a, b)
+}

@@ -69,6 +69,10 @@ func CheckHost(ctx context.Context, cfg Config) error {
 	return err
 }
 
+// PortTries is how often to let rdma_cm pick a free port. It does not know TCP's, which Soft-iWARP
+// needs too.
+const PortTries = 8
+
 // Dial connects to remote. It returns once the listener has accepted.
 func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Path, err error) {
 	if err := cmp.Or(checkZone(remote.Addr()), checkZone(local.Addr())); err != nil {
@@ -80,6 +84,9 @@ func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Pat
 	}
 	d := dial{Config: cfg, local: local, remote: remote}
 	path, source, err := d.try(ctx)
+	for tries := 1; tries < PortTries && errors.Is(err, syscall.EADDRINUSE); tries++ {
+		path, source, err = d.try(ctx)
+	}
 	if mtu, refused := errors.AsType[mtuError](err); refused && mtu.fitsAnyway(source) {
 		d.mtu = mtu.listener
 	} else if !errors.Is(err, verbs.ErrStale) {
