@@ -139,8 +139,12 @@ func TestBacklogIsBounded(t *testing.T) {
 			for range backlog {
 				clients = append(clients, s.dial(t, l.Addr().String()))
 			}
-			_, err = s.tryDial(l.Addr().String())
-			wantFatal(t, err, "dial", syscall.ECONNREFUSED)
+			if d := s.dialer(); onIWARP() { // where the dialer asks in band, and waits as on TCP
+				d.Timeout = 25 * moment
+				wantTimeout(t, errorOf(d.Dial(s.network, l.Addr().String())), "dial")
+			} else {
+				wantFatal(t, errorOf(d.Dial(s.network, l.Addr().String())), "dial", syscall.ECONNREFUSED)
+			}
 			if stats := l.(*conn.Listener).Stats(); stats.Waiting != backlog {
 				t.Errorf("the listener says %+v", stats)
 			}
