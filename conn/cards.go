@@ -80,8 +80,8 @@ func (l layout) order(addrs []netip.AddrPort, turn uint32) (pairs []pair) {
 		switch {
 		case l.pinned.IsValid() && to.Addr() == l.peer:
 			sources = []netip.Addr{l.pinned}
-		case slices.Contains(sources, to.Addr()):
-			sources = []netip.Addr{to.Addr()}
+		case slices.Contains(sources, to.Addr()): // whose card the dialer may have been told to leave alone
+			sources = []netip.Addr{to.Addr(), {}}
 		case len(sources) == 0:
 			sources = []netip.Addr{{}}
 		}

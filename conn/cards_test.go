@@ -15,6 +15,7 @@ func TestOrderOfCards(t *testing.T) {
 	}{
 		{name: "one card each", own: "10.0.1.2", offered: "10.0.1.1", want: []string{"10.0.1.2>10.0.1.1"}},
 		{name: "through a router", own: "10.0.1.2", offered: "10.9.0.1 10.8.0.1", want: []string{">10.9.0.1 >10.8.0.1"}},
+		{name: "to this host", own: "10.0.1.1 10.0.1.2", offered: "10.0.1.1", want: []string{"10.0.1.1>10.0.1.1 >10.0.1.1"}},
 		{name: "two at the server", own: "10.0.1.2", offered: "10.0.1.1 10.0.1.3", want: []string{
 			"10.0.1.2>10.0.1.1 10.0.1.2>10.0.1.3",
 			"10.0.1.2>10.0.1.3 10.0.1.2>10.0.1.1",
