@@ -256,6 +256,10 @@ func stepContext(ctx context.Context, why motive) (context.Context, context.Canc
 func (o *observer) Offered(offer wire.Offer) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	// A listener says that its port is back only to a busy connection, so a quiet one keeps trying there.
+	if o.offer != nil && len(offer.RDMA) == 0 && !offer.Closed {
+		offer.RDMA = o.offer.RDMA
+	}
 	o.offer = &offer
 	o.offers++
 	if offer.Demands && o.listener == nil && o.join == nil && !o.info.Tied {
