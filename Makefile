@@ -49,6 +49,7 @@ test-race:
 test-plain:
 	go test -vet=off -run 'Alloc|$(SEQUENTIAL)|$(PRIVILEGED)|TestCountHas' ./rpc . ./conn ./mempool ./rcqp \
 		./internal/link ./internal/poller ./internal/softqp ./internal/stream ./bench/...
+	CGO_ENABLED=0 go test -vet=off -tags sluice_purego ./internal/ibv
 
 # These suites on the software queue pair, behind a model of each family of cards. A model allocates, and
 # has a READ depth of its own.
@@ -92,6 +93,7 @@ test-cross:
 lint: $(if $(filter file,$(origin LINT)),lint-tool)
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "run gofmt -w on:" $$files; exit 1; }
 	go vet -tags cross,stdjson $(PACKAGES)
+	CGO_ENABLED=0 go vet -tags sluice_purego ./internal/ibv
 	@status=0; for m in $(MODULES); do \
 		echo "golangci-lint: $$m"; \
 		(cd $$m && "$(LINT)" run --build-tags cross,stdjson --allow-serial-runners ./...) || status=1; \
