@@ -118,7 +118,7 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 	c.writing.init()
 	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(vector.LongAgo) }   // which fails only after Close
 	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(vector.LongAgo) } // the same
-	lookIn := c.lookIn // bound once, or each tick would allocate
+	lookIn := c.lookIn                                                       // bound once, or each tick would allocate
 	c.lookout.timer.Func = func() { go lookIn() }
 	s.Forgive()
 	c.mu.Lock()
