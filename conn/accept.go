@@ -240,6 +240,10 @@ func (l *listener) hold(c *connection) {
 			defer l.mu.Unlock()
 			return c.held == nil
 		})
+		// A dialer may be done with its join, and with its stream, while this end still installs the path.
+		for c.admitting.Load() > 0 && ctx.Err() == nil {
+			time.Sleep(time.Millisecond)
+		}
 		l.mu.Lock()
 		late := l.release(c)
 		l.mu.Unlock()

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/path"
@@ -24,6 +26,8 @@ import (
 type admitter struct {
 	// answering says that a goroutine answers an Ask. The connection's mu guards it.
 	answering bool
+	// admitting counts the RDMA paths that have been admitted, and neither installed nor given up.
+	admitting atomic.Int32
 	// The listener's mu guards these. id is valid if named. held, if not nil, ends a connection
 	// that is kept from Accept until it has a path.
 	id    wire.ID
@@ -153,7 +157,9 @@ func (a *acceptor) Admit(r setup.Request) (setup.Admission, error) {
 	if refusal := c.vacate(); refusal != 0 {
 		return setup.Admission{}, refusal
 	}
+	c.admitting.Inc()
 	return setup.Admission{
+		Done:  func() { c.admitting.Dec() },
 		Claim: setup.Claim{Proof: secret.Proof(wire.Listener, epoch, r.Remote, r.Local)},
 		Established: func(p *setup.Path) {
 			ctx, cancel := context.WithTimeout(context.Background(), demandLimit)

@@ -201,8 +201,8 @@ func TestConcurrentAcceptsAndDials(t *testing.T) {
 			return errors.Join(c.SetDeadline(patience()), putLast(c.(duplex), data), getLast(c, data), c.Close())
 		}
 		var tasks []task
-		for worker := range workers {
-			for _, f := range []func(int) error{serve, call} {
+		for _, f := range []func(int) error{call, serve} { // a server waits for good once a call has failed
+			for worker := range workers {
 				tasks = append(tasks, spawn(func() (err error) {
 					for i := 0; i < rounds && err == nil; i++ {
 						err = f(worker*rounds + i)
