@@ -84,10 +84,10 @@ func ReadTotals() Totals {
 	totals.Fallbacks, totals.Switches, totals.Refused = maps.Clone(ledger.fallbacks), maps.Clone(ledger.switches), ledger.refused
 	ledger.mu.Unlock()
 	for _, c := range open {
-		sum := &sums[c.account.transport]
+		sum := &sums[c.transport]
 		sum.Open++
-		sum.add(c.stats().since(c.account.banked))
-		if c.account.transport != TCP && c.onTCP.Load() {
+		sum.add(c.stats().since(c.banked))
+		if c.transport != TCP && c.onTCP.Load() {
 			sum.OnTCP++
 		}
 	}

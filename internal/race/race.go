@@ -45,7 +45,7 @@ func Place(dst, src []byte) int {
 		return copy(dst, src)
 	}
 	n := min(len(dst), len(src))
-	for i := range n { //nolint:staticcheck // the built-in copy reports to the detector even here
+	for i := range n { // the built-in copy reports to the detector even here
 		dst[i] = src[i]
 	}
 	return n
