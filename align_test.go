@@ -103,7 +103,7 @@ func TestAlignedInUse(t *testing.T) {
 		server.HandleFunc("echo", func(_ context.Context, req []byte) ([]byte, error) { return req, nil })
 		go server.Serve(l) //nolint:errcheck // its failure fails the calls
 		defer server.Close()
-		client, err := rpc.Dial(ctx, "tcp", l.Addr().String(), nil)
+		client, err := rpc.Dial(ctx, transports[0].String(), l.Addr().String(), nil) // shm joins at once
 		if err != nil {
 			t.Fatal(err)
 		}
