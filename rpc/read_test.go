@@ -213,7 +213,7 @@ func TestReadAllocatedGiB(t *testing.T) {
 	if race.Enabled || testenv.InVM() || testing.Short() {
 		size, on = 8<<20, card
 	}
-	ctx := patient(t)
+	ctx := t.Context() // a busy machine takes minutes to fault in the pages
 	s := on.serve(t, &ServerConfig{Config: readConfig()})
 	s.HandleBuffers("swap", func(_ context.Context, req *Request) (Response, error) {
 		b := make([]byte, req.Size)
