@@ -84,8 +84,10 @@ func init() { runtime.LockOSThread() }
 //go:noinline
 func message(from, to net.Conn, buf []byte) error {
 	_, err := from.Write(buf)
-	for n := 0; err == nil && len(buf) > 0; buf = buf[n:] {
+	for err == nil && len(buf) > 0 {
+		var n int
 		n, err = to.Read(buf)
+		buf = buf[n:]
 	}
 	return err
 }
