@@ -19,10 +19,17 @@ import (
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
+	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestMain(m *testing.M) {
+	// The software queue pair locks no memory, so a user's limit on that need not starve parallel tests.
+	if !testenv.InVM() {
+		pool.Default().SetLimit(1 << 30)
+	}
+	testenv.Main(m)
+}
 
 const (
 	kib = 1 << 10

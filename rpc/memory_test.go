@@ -375,7 +375,7 @@ func TestLostConnectionGivesBackItsCallsMemory(t *testing.T) {
 // The client reads no reply, so the refusals wait at the server.
 func TestRefusedCallsKeepNoBodies(t *testing.T) {
 	const calls = 400
-	s := pipe().serve(t, &ServerConfig{MaxMemory: mib, MaxCalls: calls, MaxBytesInFlight: calls * mib})
+	s := pipe().serve(t, &ServerConfig{Config: Config{StallTimeout: time.Hour}, MaxMemory: mib, MaxCalls: calls, MaxBytesInFlight: calls * mib})
 	c, body := s.deaf(t), make([]byte, chunkSize)
 	before := heapWithoutPools()
 	for id := range uint64(calls) {

@@ -17,7 +17,7 @@ func TestSteadyLoadMakesNoSlowVerb(t *testing.T) {
 	for _, name := range []string{"mlx5", "bnxt_re", "mana"} {
 		t.Run(name, func(t *testing.T) {
 			device := faulty.Wrap(testenv.RDMA().Provider(t), faulty.Devices[name])
-			on := carrierOn(testenv.RDMA(), conn.Config{}, backend.Set{RDMA: device, Pool: testenv.NewPool(t, 0)})
+			on := carrierOn(testenv.RDMA(), conn.Config{}, backend.Set{RDMA: device, Pool: testenv.NewPool(t, 1<<30)})
 			c := on.fixedClient(t, on.serve(t, nil).address, Config{})
 			ctx := patient(t)
 			buffers := [][]byte{pooledBuffer(t, size), registeredBuffer(t, size), heapBuffer(t, size)}
