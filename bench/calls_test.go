@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -11,7 +12,15 @@ import (
 	"go.uber.org/atomic"
 )
 
+func needsRDMA(t *testing.T) (host string) {
+	if host = os.Getenv("RDMA_ADDR"); host == "" {
+		t.Skip("only RDMA has READ")
+	}
+	return host
+}
+
 func TestThresholdWorkloads(t *testing.T) {
+	needsRDMA(t)
 	out, err := bench(t, append(smokeArgs(), "-workloads", "threshold-.*-128k")...)
 	if err != nil {
 		t.Fatal(err)
@@ -20,10 +29,11 @@ func TestThresholdWorkloads(t *testing.T) {
 }
 
 func TestStreamedBodiesDoNotPassForRead(t *testing.T) {
+	host := needsRDMA(t)
 	w := &workload{kind: kindPull, size: 1 << 20, calls: callWorkload{callers: 1, buffers: true}}
 	for threshold, want := range map[int64]string{-1: "which is off", 2 << 20: "were streamed"} {
-		s := sluiceRPC{fabricSHM, threshold}
-		l, err := s.serve(w, "127.0.0.1")
+		s := sluiceRPC{fabricRDMA, threshold}
+		l, err := s.serve(w, host)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -31,10 +31,10 @@ func init() {
 		kinds := []kind{kindEchoCall, kindService}
 		if fabric == fabricRDMA {
 			kinds = append(kinds, kindPull)
+			add("sluice-rpc-read", true, 1, kindThreshold)
+			add("sluice-rpc-stream", false, -1, kindThreshold)
 		}
 		add("sluice-rpc-"+fabric, true, 0, kinds...)
-		add("sluice-rpc-read", true, 1, kindThreshold)
-		add("sluice-rpc-stream", false, -1, kindThreshold)
 	}
 }
 

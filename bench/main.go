@@ -27,7 +27,7 @@
 //	-workloads scale               what idle connections cost
 //	-workloads memory              resident memory on up to 10,000 connections, idle and lightly loaded
 //	-workloads service             calls of mixed sizes, handlers that work or sleep, and an open-loop load
-//	-workloads threshold           READ against streaming, to choose rpc.Config.ReadThreshold
+//	-workloads threshold           on RDMA, READ against streaming, to choose rpc.Config.ReadThreshold
 //	-workloads wait                round trips under CPU quotas, GOMAXPROCS=1 and SLUICE_POLL=never
 //	-workloads fanin               2,000 writers on one connection, beside one writer
 //
