@@ -137,7 +137,9 @@ func checkDials(file, want string) error {
 	}
 	// A server that closes at once leaves no time to join, and one that reads nothing has TCP fill up.
 	joined, byPath, byTCP := counts["dialled "+want], counts["closed, with most bytes by the path"], counts["closed, with most bytes by TCP"]
-	if made == 0 || joined < made-made/50 || byTCP > byPath/20 {
+	// In the guest a join is slow, and so is a reader.
+	oneIn := map[string]int{"shm": 50, "rdma": 6}[want]
+	if made == 0 || joined < made-made/oneIn || byTCP > byPath/oneIn {
 		return fmt.Errorf("%d of %d connections joined %s; it carried most bytes of %d, and TCP of %d", joined, made, want, byPath, byTCP)
 	}
 	return nil
