@@ -23,7 +23,7 @@ func TestLossDelayAndReordering(t *testing.T) {
 		must(t, exchange(a, b, 100))
 	}
 	if info := a.Info(); info.Switches > 0 {
-		t.Errorf("the path did not last: %+v", info)
+		t.Errorf("the path did not last: %+v, and at the listener %+v", info, b.Info())
 	}
 	must(t, errors.Join(a.Close(), b.Close()))
 }

@@ -103,7 +103,6 @@ func adopt(t *testing.T) func(net.Conn, error) *conn.Conn {
 
 func pairAcross(t *testing.T, cfg conn.Config) (dialer, acceptor *conn.Conn) {
 	l := listen(t, cfg)
-	defer l.Close()
 	return adopt(t)(dialAcross(l.Addr().String(), cfg)), adopt(t)(l.Accept())
 }
 

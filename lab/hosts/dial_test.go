@@ -63,9 +63,10 @@ func TestNames(t *testing.T) {
 	must(t, err)
 	defer messages.Close()
 
-	// Only one of this name's addresses is listed for RDMA.
+	// Only one of this name's addresses is listed for RDMA, and it is TCP that chooses.
 	wildcard := serve(t, "tcp", ":0", far)
-	must(t, visit(farDialer(""), "tcp", at("both.test", wildcard), conn.RDMA, ""))
+	must(t, visit(farDialer(""), "tcp4", at("both.test", wildcard), conn.RDMA, ""))
+	must(t, visit(farDialer(""), "tcp6", at("both.test", wildcard), conn.TCP, string(conn.Unlisted)))
 	must(t, visit(new(conn.Dialer), "shm", at("link.test", serve(t, "shm", "link.test:0", conn.Config{})), conn.SHM, ""))
 
 	const timeout = 8 * time.Second

@@ -67,15 +67,23 @@ func TestDeadPathIsNoticedByTheDeviceOrElseByTheWatchdog(t *testing.T) {
 		return
 	}
 	filter(t)
-	address := near + serve(t, "rdma", near, conn.Config{})
-	quick := connect(t, "rdma", far, address, conn.Config{AckTimeout: 50 * time.Millisecond})
-	slow := connect(t, "rdma", far, address, conn.Config{AckTimeout: 10 * time.Second})
+	causes := map[*conn.Conn]string{}
+	for timeout, cause := range map[time.Duration]string{50 * time.Millisecond: "retry exceeded", 10 * time.Second: string(conn.PathSilent)} {
+		cfg := conn.Config{AckTimeout: timeout}
+		c, err := dial("rdma", far, near+serve(t, "rdma", near, cfg), cfg)
+		must(t, err)
+		for range 10 { // of which the first may go by TCP. A large one could overflow to it.
+			must(t, echo(c, 1))
+		}
+		causes[c] = cause
+	}
 	shell(t, "tc filter add dev veth0 ingress protocol ip u32 "+connected+" action drop")
-	for c, want := range map[*conn.Conn]string{quick: "retry exceeded", slow: string(conn.PathSilent)} {
+	for c, want := range causes {
+		before := c.Stats()
 		must(t, echo(c, 1))
 		testenv.Eventually(t, func() error {
 			if got := fmt.Sprint(c.Info().LastSwitch); !strings.Contains(got, want) {
-				return fmt.Errorf("got %s, want %s", got, want)
+				return fmt.Errorf("got %s, want %s; before the drop it had %+v, and now %+v", got, want, before, c.Stats())
 			}
 			return nil
 		})
