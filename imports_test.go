@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"internal/pool", "internal/probe", "internal/poller"},
 	{"internal/ibv", "internal/socket"},
 	{"internal/verbs"},
-	{"internal/coarse", "internal/fault", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/race", "internal/release", "internal/wire"},
+	{"internal/coarse", "internal/fault", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/prefetch", "internal/race", "internal/release", "internal/wire"},
 }
 
 // testSupport lists the packages that exist for tests. They may import any

@@ -3,6 +3,7 @@ package ring
 import (
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/prefetch"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/release"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -21,14 +22,11 @@ type reader struct {
 }
 
 // Read implements path.Path.
-func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
+func (r *Ring) Read(p []byte, offset uint64) (int, error) {
 	in := &r.in
 	// The peer's end is looked at first, because its last record comes before that.
 	ended, start := r.silent.Load(), in.position
-	n, err = r.copyOut(p, offset)
-	if n > 0 {
-		err = nil
-	}
+	n, faulted := r.copyOut(p, offset)
 	if in.position != start {
 		// A writer sleeps only on a full ring, which takes many times wakeEvery to read. So most Reads
 		// can do without the fence that makes sure of seeing it.
@@ -41,29 +39,36 @@ func (r *Ring) Read(p []byte, offset uint64) (n int, err error) {
 			r.ringFor(&in.control.writer)
 		}
 	}
-	if err != nil {
-		return 0, err
-	}
-	if n == 0 && r.broken != nil {
+	switch {
+	case n > 0:
+	case faulted:
+		return 0, fault.Err
+	case r.broken != nil:
 		return 0, r.broken
-	}
-	if n == 0 && ended && r.Unread() == 0 {
+	case ended && r.Unread() == 0:
 		return 0, path.ErrDone
 	}
 	return n, nil
 }
 
-func (r *Ring) copyOut(p []byte, offset uint64) (n int, err error) {
-	defer fault.Catch(&err, fault.Arm())
-	for in := &r.in; n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))); {
-		copied := copy(p[n:], in.rest)
-		n += copied
-		in.rest = in.rest[copied:]
-		if len(in.rest) == 0 {
-			in.position = in.next
+func (r *Ring) copyOut(p []byte, offset uint64) (n int, faulted bool) {
+	before := fault.Arm()
+	faulted = true
+	defer func() {
+		fault.Disarm(before)
+		if faulted {
+			fault.Confirm(recover())
 		}
+	}()
+	for in := &r.in; n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))); {
+		if len(in.rest) > len(p)-n {
+			in.rest = in.rest[copy(p[n:], in.rest):]
+			return len(p), false
+		}
+		n += copy(p[n:], in.rest)
+		in.rest, in.position = in.rest[:0], in.next
 	}
-	return n, nil
+	return n, false
 }
 
 // peek returns the header of the next record with its position, or zero.
@@ -107,9 +112,11 @@ func (r *Ring) hasInput(offset uint64) bool {
 	if len(r.in.rest) > 0 {
 		return true
 	}
-	header, _ := r.in.peek()
+	header, position := r.in.peek()
 	if header == 0 {
 		return r.silent.Load()
 	}
+	// The record's other lines travel while the waiter finds its way back to Read.
+	prefetch.ForRead(r.in.ring[position:min(position+2*headerSize+min(uint32(header), fetchAhead), ringSize)])
 	return uint32(header>>32) == uint32(offset) || uint32(header) == 0
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/prefetch"
 	"github.com/sluice-rdma/sluice/internal/race"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -23,6 +24,9 @@ const (
 	// minRecord keeps a write from being cut into crumbs by a ring that is nearly full.
 	minRecord = 1 << 10
 
+	// The writer prefetches claimAhead bytes of free ring, and the reader fetchAhead bytes of a record.
+	lineSize, claimAhead, fetchAhead = 64, 2 << 10, 256
+
 	// minLimit is as much of a ring as a connection may always use.
 	minLimit = 16 << 10
 	// ampleLimit is what a ring grows to without ever filling, while memory is ample. It is faster
@@ -38,6 +42,8 @@ type writer struct {
 	// position is that of the next header. The ring is known to be free from there to end.
 	position, end uint32
 	limit         uint32
+	// claimed is where the lines end that have been prefetched.
+	claimed uint32
 	// filled says that the ring has been full since it last grew.
 	filled bool
 	// used says that a record has been written since the last trim.
@@ -73,9 +79,9 @@ func (r *Ring) Put(p []byte, offset uint64) bool {
 	if len(p) > maxRecord || w.position+size+3*headerSize > w.end {
 		return false
 	}
-	var err error
-	defer fault.Catch(&err, fault.Arm())
-	copy(w.ring[w.position+headerSize:], p)
+	if !fault.Try(w.ring[w.position+headerSize:], p) {
+		return false
+	}
 	r.publish(size, offset)
 	return true
 }
@@ -90,6 +96,13 @@ func (r *Ring) publish(size uint32, offset uint64) {
 	w.position, w.used = next, true
 	if w.control.reader.Load() != 0 {
 		r.ringFor(&w.control.reader)
+	}
+	// The store of a header waits until the record's lines have been taken from the reader's cache. So
+	// take those of the next ones now, but for the line that the reader watches.
+	from, to := max(w.claimed, next+lineSize), min(next+claimAhead, w.end)
+	if from < to {
+		prefetch.ForWrite(w.ring[from:to])
+		w.claimed = (to + lineSize - 1) &^ (lineSize - 1)
 	}
 }
 
@@ -110,7 +123,7 @@ func (r *Ring) makeRoom(size uint32) uint32 {
 		if w.position+least > w.limit && released >= least {
 			clearHeader(w.ring, 0)
 			headerAt(w.ring, w.position).Store(wrap)
-			w.position = 0
+			w.position, w.claimed = 0, 0
 		}
 	}
 	w.end = w.limit
