@@ -64,7 +64,7 @@ func (d depths) reserve() int {
 	return (size + pool.Alignment - 1) / pool.Alignment * pool.Alignment
 }
 
-func (d depths) staging() int { return d.send*placeSize + 2*HeaderSize }
+func (d depths) staging() int { return beaconSize + d.send*placeSize + 2*HeaderSize }
 
 // Bytes returns how much of a budget a link with the default depths takes.
 func Bytes(limits verbs.Limits, budget int64) int64 {
@@ -128,7 +128,8 @@ func New(ep verbs.Endpoint, h verbs.Handler, cfg Config) (*Link, error) {
 	l.reserved, l.region, l.transfers.free = reserved, reserved.Region(), d.read
 	mem := reserved.Bytes()
 	l.initReceiver(mem[:d.recv*SmallSize])
-	l.initSender(d, inline, mem[d.recv*SmallSize:len(mem)-stagingSize], mem[len(mem)-stagingSize:])
+	l.initSender(d, inline, mem[d.recv*SmallSize:len(mem)-stagingSize], mem[len(mem)-stagingSize+beaconSize:])
+	l.initBeacon(mem[len(mem)-stagingSize:][:beaconSize])
 	// A failure here shows in Err, because only a teardown can get the buffers back.
 	l.post(nil)
 	return l, nil

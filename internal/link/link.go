@@ -35,6 +35,7 @@ type Link struct {
 	tx          sender
 	transfers   transfers
 	kept        keeper
+	beacon      beacon
 	completions [16]verbs.Completion
 	// reserved holds the small buffers, which are all that a link needs.
 	reserved pool.Buffer

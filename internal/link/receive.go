@@ -127,6 +127,9 @@ func (l *Link) received(c *verbs.Completion) error {
 func (l *Link) receivedRare(number uint8) {
 	f := &l.rx.slots[number].Frame
 	l.tx.peerOpen = l.tx.peerOpen || f.Flags&flagOpen != 0
+	if f.Flags&flagProbe != 0 {
+		l.beacon.learn(f.Payload)
+	}
 	if f.Flags&flagShrink != 0 {
 		l.tx.padding = MaxDepth
 	}

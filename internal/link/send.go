@@ -149,11 +149,11 @@ func (tx *sender) nextPlace() {
 	}
 }
 
-var probePayload = [][]byte{make([]byte, SmallSize-HeaderSize)}
+var probePadding = make([]byte, SmallSize-HeaderSize-beaconNameSize)
 
 // probe adds a frame as large as a small receive, which takes several packets where the MTU is small.
 func (l *Link) probe(flags Flags) bool {
-	_, ok := l.Send(flags|flagProbe, 0, probePayload)
+	_, ok := l.Send(flags|flagProbe, 0, [][]byte{l.beacon.name(), probePadding})
 	return ok
 }
 

@@ -16,6 +16,7 @@ const reapTimeout = 20 * time.Millisecond
 type Remains struct {
 	ep      verbs.Endpoint
 	pool    *pool.Pool
+	beacon  *verbs.Region
 	buffers []pool.Buffer // some are zero
 }
 
@@ -43,7 +44,7 @@ func (l *Link) Stop(mu sync.Locker) *Remains {
 		mu.Lock()
 	}
 
-	r := &Remains{ep: l.ep, pool: l.pool, buffers: append(l.tx.spare, l.reserved)}
+	r := &Remains{ep: l.ep, pool: l.pool, beacon: l.beacon.own, buffers: append(l.tx.spare, l.reserved)}
 	// The link's own tables say what it holds, since completions may be lost.
 	for _, slot := range l.rx.slots {
 		r.buffers = append(r.buffers, slot.large)
@@ -70,6 +71,11 @@ func (l *Link) Stopped() bool { return l.state == stopped }
 func (r *Remains) Destroy() error {
 	if err := r.ep.Destroy(); err != nil {
 		return err
+	}
+	if r.beacon != nil {
+		if err := r.pool.Unpin(r.ep.Device(), r.beacon); err != nil {
+			return err
+		}
 	}
 	r.pool.RefundQueues(r.ep.Device())
 	for _, b := range r.buffers {

@@ -50,6 +50,9 @@ func (l *Link) CanTransfer() bool { return l.transfers.depth > 0 }
 
 // EmptyRead returns work that completes once the peer's device has placed all that was posted before it.
 func (l *Link) EmptyRead() verbs.SendWR {
+	if b := &l.beacon; b.own != nil && b.peerKey != 0 {
+		return verbs.SendWR{Op: verbs.OpRead, Buf: b.sink, Region: l.region, RemoteAddr: b.peerAddr, RemoteKey: b.peerKey}
+	}
 	// Some devices reject the key 0, although they do not use it.
 	return verbs.SendWR{Op: verbs.OpRead, Buf: l.reserved.Bytes()[:0], Region: l.reserved.Region(), RemoteKey: 1}
 }
