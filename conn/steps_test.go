@@ -132,7 +132,8 @@ func TestDeviceRemovedUnderLoad(t *testing.T) {
 	server.Remove()
 	waitAll(t, tasks...)
 	awaitPath(t, conn.TCP, ends...)
-	if info := ends[0].(*conn.Conn).Info(); !strings.Contains(info.LastSwitch.Detail, "device was removed") {
+	// In the guest, the real device's flush can overtake the staged event.
+	if info := ends[0].(*conn.Conn).Info(); onHost() && !strings.Contains(info.LastSwitch.Detail, "device was removed") {
 		t.Errorf("on the removed device: %+v", info)
 	}
 	// The listener waits for the device to come back.
