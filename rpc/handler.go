@@ -37,10 +37,10 @@ type handler struct {
 	debt    atomic.Int32
 
 	// known says that a call has shown how large the replies are, and then shown is closed. untried
-	// counts the calls before that.
-	known   atomic.Bool
-	shown   chan struct{}
-	untried atomic.Int32
+	// counts the calls before that, and answered their replies.
+	known             atomic.Bool
+	shown             chan struct{}
+	untried, answered atomic.Int32
 }
 
 // took records how long one call ran. It writes only on a change, because all

@@ -36,8 +36,8 @@ func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	case !c.countReply(m.size, hold):
 		err = errNoRoomForReply
 	}
-	if c.refusal == nil {
-		c.handler.show()
+	if c.refusal == nil && !c.handler.known.Load() {
+		c.answeredFirst()
 	}
 	if err != nil { // the wait for the client must not keep what nothing counts
 		m = c.status(err)

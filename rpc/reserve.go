@@ -91,6 +91,17 @@ func (c *serverCall) awaitFirstReply(ctx context.Context) {
 	}
 }
 
+func (c *serverCall) mostUntried() int64 { return max(leastUntried, c.s.share.memory.limit/firstGuess) }
+
+// answeredFirst lets the waiting calls go. If the replies are large, that waits for the calls which
+// run with no room, or else the others would take it from them.
+func (c *serverCall) answeredFirst() {
+	h := c.handler
+	if h.lastReply.Load() == 0 || int64(h.answered.Inc()) >= min(int64(h.untried.Load()), c.mostUntried()) {
+		h.show()
+	}
+}
+
 func (h *handler) show() {
 	if !h.known.Load() && !h.known.Swap(true) {
 		close(h.shown)
@@ -99,7 +110,7 @@ func (h *handler) show() {
 
 // admit waits for the room that the call needs.
 func (c *serverCall) admit(ctx context.Context) (err *Error) {
-	if h := c.handler; !h.known.Load() && int64(h.untried.Inc()) > max(leastUntried, c.s.share.memory.limit/firstGuess) {
+	if h := c.handler; !h.known.Load() && int64(h.untried.Inc()) > c.mostUntried() {
 		c.awaitFirstReply(ctx)
 	}
 	if !c.tryAdmit() {
