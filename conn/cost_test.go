@@ -129,6 +129,7 @@ func TestBusyConnectionJoinsInMidStream(t *testing.T) {
 
 // A port that the kernel picks at connect serves once for each destination. One that is bound does not.
 func TestDialsShareTheirPorts(t *testing.T) {
+	needsHost(t)
 	const ports = 32
 	// A socket's range counts only within the host's. Listeners get the lower half of that.
 	var lowest, highest uint32
