@@ -10,7 +10,7 @@ import (
 )
 
 // receiveID marks every receive. They complete in order, so none needs a number.
-const receiveID = 1 << 32
+const receiveID = 1 << 29
 
 // A queue holds the numbers of slots. first counts those that have left it.
 type queue struct {

@@ -12,7 +12,7 @@ import (
 
 // unsignalledID, with the Op, marks the work that completes only if it fails. Signalled work
 // has its index in sender.ops for an id.
-const unsignalledID = 2 << 32
+const unsignalledID = 2 << 29
 
 // placeSize is the most that goes inline.
 const placeSize = 256
