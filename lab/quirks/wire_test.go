@@ -82,7 +82,8 @@ func TestDeadPathIsNoticedByTheDeviceOrElseByTheWatchdog(t *testing.T) {
 		before := c.Stats()
 		must(t, echo(c, 1))
 		testenv.Eventually(t, func() error {
-			if got := fmt.Sprint(c.Info().LastSwitch); !strings.Contains(got, want) {
+			// The listener's last reply may be unconfirmed too, and then it can be the first to notice.
+			if got := fmt.Sprint(c.Info().LastSwitch); !strings.Contains(got, want) && !strings.Contains(got, string(conn.PeerLeft)) {
 				return fmt.Errorf("got %s, want %s; before the drop it had %+v, and now %+v", got, want, before, c.Stats())
 			}
 			return nil
