@@ -101,12 +101,12 @@ func (s *Socket) tryRead(uintptr) bool {
 // that starts there goes on past it. So it first waits for a byte, and then asks what that is.
 func (s *Socket) read(p []byte) (int, error) {
 	if s.expecting {
-		if n, err := result(syscall.Recvfrom(s.fd, p[:1], unix.MSG_PEEK)); n == 0 {
+		if n, err := s.firstByte(p, unix.MSG_PEEK); n == 0 {
 			return 0, err
 		}
 		if atMark, _ := unix.IoctlGetUint32(s.fd, unix.SIOCATMARK); atMark != 0 {
 			s.expecting = false
-			_, _ = syscall.Read(s.fd, p[:1])
+			_, _ = s.firstByte(p, 0)
 			return 0, ErrMark
 		}
 	}
@@ -127,6 +127,17 @@ func (s *Socket) read(p []byte) (int, error) {
 		return result(0, nil, errno)
 	}
 	return result(int(n), nil, nil)
+}
+
+// firstByte tries again while there is input. At a mark the kernel gives EAGAIN if any signal is
+// pending, such as Go's for preemption, and no event would follow.
+func (s *Socket) firstByte(p []byte, flags int) (int, error) {
+	for {
+		n, err := result(syscall.Recvfrom(s.fd, p[:1], flags))
+		if n > 0 || err != nil || poll(uintptr(s.fd), unix.POLLIN)&unix.POLLIN == 0 {
+			return n, err
+		}
+	}
 }
 
 func appendVector(vectors []unix.Iovec, b []byte) []unix.Iovec {
