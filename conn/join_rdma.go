@@ -12,6 +12,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -110,7 +111,9 @@ func (c *connection) joinAt(ctx context.Context, why motive, from netip.Addr, to
 	ep := p.Link.Endpoint()
 	if !p.Peer.Claim.Proof.Equal(secret.Proof(wire.Listener, epoch, ep.LocalAddr(), ep.RemoteAddr())) {
 		err = errNoProof
-	} else if cause := p.AwaitProbe(ctx); cause != nil {
+	} else if cause := p.AwaitProbe(ctx); errors.Is(cause, verbs.ErrDisconnected) {
+		err = fmt.Errorf("%w: the listener gave up the new path (%w); it may be closing", syscall.ECONNREFUSED, cause)
+	} else if cause != nil {
 		err = fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, cause)
 	}
 	if err != nil {
