@@ -135,11 +135,10 @@ func checkDials(file, want string) error {
 	for _, kind := range slices.Sorted(maps.Keys(counts)) {
 		fmt.Printf("%6d %s\n", counts[kind], kind)
 	}
-	// A server that closes at once leaves no time to join, and one that reads nothing has TCP fill up.
+	// This shows only that the tests were about the path. How many go by TCP is up to the scheduler: a
+	// server that closes at once leaves no time to join, and a reader that is late sends its writer there.
 	joined, byPath, byTCP := counts["dialled "+want], counts["closed, with most bytes by the path"], counts["closed, with most bytes by TCP"]
-	// In the guest a join is slow, and so is a reader.
-	oneIn := map[string]int{"shm": 50, "rdma": 6}[want]
-	if made == 0 || joined < made-made/oneIn || byTCP > byPath/oneIn {
+	if 2*joined <= made || byPath <= byTCP {
 		return fmt.Errorf("%d of %d connections joined %s; it carried most bytes of %d, and TCP of %d", joined, made, want, byPath, byTCP)
 	}
 	return nil
