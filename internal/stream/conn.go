@@ -91,7 +91,7 @@ type Conn struct {
 type side struct {
 	// mu is held by the call that uses the side, also while it waits, and guards all but the
 	// atomics and the fields that say otherwise.
-	mu sync.Mutex
+	mu release.Mutex
 	// news is all that a call has to check before it may use the fast path.
 	news atomic.Uint32
 	// offset is that of the next byte to take from, or give to, a path or TCP.

@@ -1,0 +1,68 @@
+package release
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A Mutex is a sync.Mutex whose Unlock has no fence. That is a quarter of a small Write on a ring.
+// It suits a lock for which goroutines seldom compete.
+type Mutex struct {
+	held atomic.Uint32
+	// wanted says that the holder of queue waits on freed. Newcomers then queue behind it.
+	wanted atomic.Bool
+	queue  sync.Mutex
+	freed  chan struct{}
+}
+
+// TryLock reports whether it has taken the lock.
+func (m *Mutex) TryLock() bool { return m.held.CompareAndSwap(0, 1) }
+
+// Lock waits for the lock.
+func (m *Mutex) Lock() {
+	if m.wanted.Load() || !m.TryLock() {
+		m.await()
+	}
+}
+
+// Unlock may be called by another goroutine than Lock was.
+func (m *Mutex) Unlock() {
+	Store32(&m.held, 0)
+	if m.wanted.Load() {
+		m.wake()
+	}
+}
+
+func (m *Mutex) wake() {
+	select {
+	case m.freed <- struct{}{}:
+	default:
+	}
+}
+
+// briefTries outlast a holder that only copies a small message.
+const briefTries = 1 << 10
+
+func (m *Mutex) await() {
+	m.queue.Lock()
+	defer m.queue.Unlock()
+	if m.freed == nil {
+		m.freed = make(chan struct{}, 1)
+	}
+	for range briefTries {
+		if m.held.Load() == 0 && m.TryLock() {
+			return
+		}
+	}
+	m.wanted.Store(true)
+	defer m.wanted.Store(false)
+	// With no fence, an Unlock can miss wanted while its own store is not yet seen here. So
+	// this looks again by itself.
+	for pause := 100 * time.Microsecond; !m.TryLock(); pause = min(2*pause, time.Second) {
+		select {
+		case <-m.freed:
+		case <-time.After(pause):
+		}
+	}
+}
