@@ -89,13 +89,14 @@ func (r *Ring) takeRecord(offset uint64) bool {
 	if header == 0 || uint32(header>>32) != uint32(offset) && size != 0 {
 		return false
 	}
-	if size == 0 || size > maxRecord || position+2*headerSize+padded(size) > ringSize {
+	start := bytesAt(position, size)
+	if size == 0 || size > maxRecord || start+padded(size)+headerSize > ringSize {
 		r.broken = wire.Violation("it wrote a record that does not fit the ring")
 		return false
 	}
 	race.Received()
-	in.next = position + headerSize + padded(size)
-	in.rest = in.ring[position+headerSize:][:size]
+	in.next = start + padded(size)
+	in.rest = in.ring[start:][:size]
 	return true
 }
 

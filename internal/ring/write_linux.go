@@ -9,6 +9,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/prefetch"
 	"github.com/sluice-rdma/sluice/internal/race"
+	"github.com/sluice-rdma/sluice/internal/release"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -23,6 +24,10 @@ const (
 	maxRecord = 16 << 10
 	// minRecord keeps a write from being cut into crumbs by a ring that is nearly full.
 	minRecord = 1 << 10
+	// From alignedFrom on, a record's bytes start a cache line, which makes both copies faster.
+	alignedFrom = 1 << 10
+	// overhead is the most that a record needs besides its bytes, with the next header.
+	overhead = lineSize + 2*headerSize
 
 	// The writer prefetches claimAhead bytes of free ring, and the reader fetchAhead bytes of a record.
 	lineSize, claimAhead, fetchAhead = 64, 2 << 10, 256
@@ -52,6 +57,14 @@ type writer struct {
 
 func padded(n uint32) uint32 { return (n + headerSize - 1) &^ (headerSize - 1) }
 
+// bytesAt returns where the bytes of the record at position start.
+func bytesAt(position, size uint32) uint32 {
+	if size >= alignedFrom {
+		return (position + lineSize) &^ (lineSize - 1)
+	}
+	return position + headerSize
+}
+
 // Write implements path.Path.
 func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 	w := &r.out
@@ -60,46 +73,46 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 		want += len(bufs[i])
 	}
 	size := uint32(min(want, maxRecord))
-	if w.position+size+3*headerSize > w.end {
+	if w.position+size+overhead > w.end {
 		size = r.makeRoom(size)
 		if size == 0 {
 			return 0, true
 		}
 	}
-	if fault.Gather(w.ring[w.position+headerSize:][:size], bufs) != nil {
+	if fault.Gather(w.ring[bytesAt(w.position, size):][:size], bufs) != nil {
 		return path.Faulted, true
 	}
-	r.publish(size, offset)
+	r.publish(size, offset, claimAhead)
 	return int(size), true
 }
 
 // Put implements path.Direct.
 func (r *Ring) Put(p []byte, offset uint64) bool {
 	w, size := &r.out, uint32(len(p))
-	if len(p) > maxRecord || w.position+size+3*headerSize > w.end {
+	if len(p) > maxRecord || w.position+size+overhead > w.end {
 		return false
 	}
-	if !fault.Try(w.ring[w.position+headerSize:], p) {
+	if !fault.Try(w.ring[bytesAt(w.position, size):], p) {
 		return false
 	}
-	r.publish(size, offset)
+	r.publish(size, offset, max(claimAhead, size+overhead)) // the next is likely to be as large
 	return true
 }
 
-// publish makes a record of the bytes after the header.
-func (r *Ring) publish(size uint32, offset uint64) {
+// publish makes a record of the bytes after the header, and prefetches that many after it.
+func (r *Ring) publish(size uint32, offset uint64, claim uint32) {
 	w := &r.out
-	next := w.position + headerSize + padded(size)
+	next := bytesAt(w.position, size) + padded(size)
 	clearHeader(w.ring, next)
 	race.Sending()
-	headerAt(w.ring, w.position).Store(offset<<32 | uint64(size))
+	release.Publish64(headerAt(w.ring, w.position), offset<<32|uint64(size))
 	w.position, w.used = next, true
 	if w.control.reader.Load() != 0 {
 		r.ringFor(&w.control.reader)
 	}
 	// The store of a header waits until the record's lines have been taken from the reader's cache. So
 	// take those of the next ones now, but for the line that the reader watches.
-	from, to := max(w.claimed, next+lineSize), min(next+claimAhead, w.end)
+	from, to := max(w.claimed, next+lineSize), min(next+claim, w.end)
 	if from < to {
 		prefetch.ForWrite(w.ring[from:to])
 		w.claimed = (to + lineSize - 1) &^ (lineSize - 1)
@@ -114,7 +127,7 @@ func (r *Ring) makeRoom(size uint32) uint32 {
 		r.Fail(wire.Violation("it released a position that is not in the ring"))
 		return 0
 	}
-	least := min(size, minRecord) + 3*headerSize
+	least := min(size, minRecord) + overhead
 	if released <= w.position && w.position+least > w.limit {
 		// The reader has not left the start, or did not on the last lap.
 		if released < least || w.filled || w.limit < ampleLimit && resident.Load() < budget()/32 {
@@ -134,7 +147,7 @@ func (r *Ring) makeRoom(size uint32) uint32 {
 		w.filled = true
 		return 0
 	}
-	return min(size, w.end-w.position-3*headerSize)
+	return min(size, w.end-w.position-overhead)
 }
 
 func (r *Ring) grow() {
