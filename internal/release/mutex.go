@@ -14,6 +14,7 @@ type Mutex struct {
 	wanted atomic.Bool
 	queue  sync.Mutex
 	freed  chan struct{}
+	timer  *time.Timer
 }
 
 // TryLock reports whether it has taken the lock.
@@ -41,15 +42,19 @@ func (m *Mutex) wake() {
 	}
 }
 
-// briefTries outlast a holder that only copies a small message.
-const briefTries = 1 << 10
+const (
+	// briefTries outlast a holder that only copies a small message.
+	briefTries = 1 << 10
+	firstPause = time.Millisecond
+)
 
 func (m *Mutex) await() {
 	m.queue.Lock()
 	defer m.queue.Unlock()
 	if m.freed == nil {
-		m.freed = make(chan struct{}, 1)
+		m.freed, m.timer = make(chan struct{}, 1), time.NewTimer(firstPause)
 	}
+	defer m.timer.Stop()
 	for range briefTries {
 		if m.held.Load() == 0 && m.TryLock() {
 			return
@@ -59,10 +64,11 @@ func (m *Mutex) await() {
 	defer m.wanted.Store(false)
 	// With no fence, an Unlock can miss wanted while its own store is not yet seen here. So
 	// this looks again by itself.
-	for pause := 100 * time.Microsecond; !m.TryLock(); pause = min(2*pause, time.Second) {
+	for pause := firstPause; !m.TryLock(); pause = min(2*pause, time.Second) {
+		m.timer.Reset(pause)
 		select {
 		case <-m.freed:
-		case <-time.After(pause):
+		case <-m.timer.C:
 		}
 	}
 }
