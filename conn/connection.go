@@ -12,6 +12,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -109,7 +110,10 @@ func (c *connection) install(t Transport, p path.Path, uid int, direct bool) err
 		c.switched(Switch{Cause: PathRestored})
 	}
 	c.bank(t)
-	c.info.Path, c.info.Device, c.info.Tied, c.peerUID = t, p.Traits().Device, true, uid
+	c.info.Path, c.info.Device, c.info.Tied, c.peerUID = t, "", true, uid
+	if p, ok := p.(*rc.Path); ok {
+		c.info.Device = p.Memory().Device.Name()
+	}
 	c.holding = descriptorsOf(t)
 	c.mu.Unlock()
 	if Suspended(t) { // Suspend may have looked already

@@ -39,7 +39,10 @@ func (c *connection) stats() Stats {
 }
 
 // since returns what has been counted after t.
-func (s Stats) since(t Stats) Stats {
+func (s Stats) since(t *Stats) Stats {
+	if t == nil {
+		return s
+	}
 	return Stats{
 		s.BytesRead - t.BytesRead, s.BytesWritten - t.BytesWritten, s.CreditStalls - t.CreditStalls, s.WindowStalls - t.WindowStalls,
 		s.MessagesSent - t.MessagesSent, s.MessagesReceived - t.MessagesReceived, s.RegisteredBytes,
@@ -128,8 +131,9 @@ func openConnections() (open []*connection) {
 // Changing it takes the connection's lock, and banking.
 type account struct {
 	transport Transport
-	banked    Stats
-	retired   bool
+	// banked is nil until there is some, which for most is at their end.
+	banked  *Stats
+	retired bool
 }
 
 func (c *connection) enrol() {
@@ -151,7 +155,7 @@ func (c *connection) bank(next Transport) {
 	now.RegisteredBytes = 0
 	record(func() {
 		ledger.closed[a.transport].add(now.since(a.banked))
-		a.banked, a.retired = now, next == 0
+		a.banked, a.retired = &now, next == 0
 		if a.retired {
 			delete(ledger.open, c)
 		} else {

@@ -98,7 +98,7 @@ func TestCallersReadTheirOwnReplies(t *testing.T) {
 	for range 3 {
 		id++
 		p.write(rawMessage(kindReply, 0, id, message{}))
-		until(t, "the reply has arrived", func() bool { return s.stream.Unread() > 0 })
+		must(t, s.stream.AwaitInput())
 		must(t, roundTrip(patient(t), c, "m", nil))
 		p.expect(kindCall)
 	}

@@ -81,8 +81,6 @@ const (
 
 // Traits are how paths differ.
 type Traits struct {
-	// Device names the RDMA device, and is empty for shared memory.
-	Device string
 	// Instant says that bytes are at the peer when Write returns. So when the peer's TCP
 	// connection has ended, none is still to come.
 	Instant bool

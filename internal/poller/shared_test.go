@@ -13,7 +13,7 @@ func TestStartingTheSharedPollerDoesNotAllocate(t *testing.T) {
 		t.Skip("the race detector allocates")
 	}
 	p := New(func() Host { return Host{CPUs: 2, Procs: 2} })
-	w, cond := newWaiter(p), new(flag)
+	w, cond := p.NewWaiter(), new(flag)
 	cond.set.Store(true)
 	startAndStop := func() {
 		w.Sleep(Share, cond, Load{}, nil)

@@ -33,8 +33,10 @@ type Waiter struct {
 
 var lastID atomic.Uint32
 
-// Init readies w for use.
-func (w *Waiter) Init(p *Poller) { w.poller, w.id, w.signal = p, lastID.Inc(), make(chan bool, 1) }
+// NewWaiter returns one that has learnt nothing yet.
+func (p *Poller) NewWaiter() *Waiter {
+	return &Waiter{poller: p, id: lastID.Inc(), signal: make(chan bool, 1)}
+}
 
 // Polling reports whether the last wait needed no event. It may overlap a wait.
 func (w *Waiter) Polling() bool { return w.polling.Load() }

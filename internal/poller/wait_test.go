@@ -50,12 +50,6 @@ func raise(c chan struct{}) {
 	}
 }
 
-func newWaiter(p *Poller) *Waiter {
-	w := new(Waiter)
-	w.Init(p)
-	return w
-}
-
 // A sleeper waits for its flag as a stream does, without polling.
 type sleeper struct {
 	flag
@@ -64,7 +58,7 @@ type sleeper struct {
 
 func (s *sleeper) start(p *Poller, bell *Bell) {
 	go func() {
-		for w := newWaiter(p); !s.set.Load(); {
+		for w := p.NewWaiter(); !s.set.Load(); {
 			w.Wait(&s.flag, Load{Mode: Never}, bell)
 		}
 		s.done.Store(true)
@@ -106,7 +100,7 @@ func TestChangeJustBeforeArmingIsNotMissed(t *testing.T) {
 			var first sleeper
 			// The second round has another goroutine on the channel.
 			for round := range 2 {
-				w, f := newWaiter(p), new(flag)
+				w, f := p.NewWaiter(), new(flag)
 				f.onArm = func() {
 					if f.set.Store(true); ring {
 						bell.Ring()
@@ -133,7 +127,7 @@ func TestWaitThatMayNotSpinLooksOnce(t *testing.T) {
 		ch, bell, f := newChannel(), new(Bell), new(flag)
 		bell.Attach(ch)
 		raise(ch.event)
-		w := newWaiter(New(func() Host { return c.host }))
+		w := New(func() Host { return c.host }).NewWaiter()
 		if w.Wait(f, Load{Mode: c.mode}, bell); f.polls.Load() != 1 || f.arms.Load() != 1 || w.Polling() {
 			t.Errorf("%s: %d polls and %d arms", name, f.polls.Load(), f.arms.Load())
 		}
@@ -145,7 +139,7 @@ func TestSpinnerAndSharedPollerNeedNoEvent(t *testing.T) {
 	var wg sync.WaitGroup
 	for range 4 {
 		wg.Go(func() {
-			w, f := newWaiter(p), &flag{readyAt: 200}
+			w, f := p.NewWaiter(), &flag{readyAt: 200}
 			if w.Wait(f, Load{Mode: Always}, new(Bell)); f.arms.Load() != 0 || f.polls.Load() != f.readyAt || !w.Polling() {
 				t.Errorf("%d polls and %d arms", f.polls.Load(), f.arms.Load())
 			}
@@ -157,7 +151,7 @@ func TestSpinnerAndSharedPollerNeedNoEvent(t *testing.T) {
 func TestPollingThatFindsNothingEndsInAPark(t *testing.T) {
 	p := busyPoller()
 	for _, way := range []Way{Spin, Share} {
-		w, f := newWaiter(p), new(flag)
+		w, f := p.NewWaiter(), new(flag)
 		f.onArm = func() { f.set.Store(true) }
 		if way == Spin {
 			w.Wait(f, Load{}, new(Bell))

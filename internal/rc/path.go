@@ -78,7 +78,7 @@ type Path struct {
 func New(from *setup.Path, epoch uint32, mode poller.Mode) *Path {
 	device := from.Link.Endpoint().Device()
 	p := &Path{
-		traits: path.Traits{Device: device.Name(), Patience: cardPatience},
+		traits: path.Traits{Patience: cardPatience},
 		memory: remote.Memory{Device: device, Pool: from.Link.Pool()},
 		mode:   mode, epoch: epoch, exitable: cardExitable, setup: from,
 		link: from.Link, users: 2, changed: func() {}, destroyed: make(chan struct{}),

@@ -33,7 +33,7 @@ func (p *Path) CheckRemote(trustPeers bool) error {
 	case p.cause != nil:
 		return ErrLost
 	case !p.link.CanTransfer():
-		return fmt.Errorf("device %s has no READ, or its queues leave no room for one", p.traits.Device)
+		return fmt.Errorf("device %s has no READ, or its queues leave no room for one", p.memory.Device.Name())
 	}
 	return p.memory.Check(trustPeers)
 }
@@ -70,7 +70,7 @@ func (p *Path) Move(ctx context.Context, op verbs.Op, pieces []Piece) (err error
 // A transfer is work for the device, with the call that waits for it.
 type transfer struct {
 	link.Transfer
-	waiter poller.Waiter
+	waiter *poller.Waiter
 	path   *Path
 	// ctx is nil once it has cancelled the transfer.
 	ctx context.Context
@@ -85,11 +85,7 @@ type transfer struct {
 
 type landing struct{ at, local []byte }
 
-var transfers = sync.Pool{New: func() any {
-	t := new(transfer)
-	t.waiter.Init(poller.Default())
-	return t
-}}
+var transfers = sync.Pool{New: func() any { return &transfer{waiter: poller.Default().NewWaiter()} }}
 
 func (t *transfer) recycle() {
 	if !t.queued {

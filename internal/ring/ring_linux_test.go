@@ -150,9 +150,7 @@ func (c condition) Ready() bool { return c.Ring.Ready(c.want, c.offset) }
 func (c condition) Arm()        { c.Ring.Arm(c.want) }
 
 func (c condition) park() {
-	var w poller.Waiter
-	w.Init(poller.Default())
-	w.Wait(c, poller.Load{Mode: poller.Never}, c.Bell())
+	poller.Default().NewWaiter().Wait(c, poller.Load{Mode: poller.Never}, c.Bell())
 }
 
 // Each end has a reader and a writer that sleep on one socket, and nothing else wakes them.

@@ -17,8 +17,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/cpu"
-
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/rc"
@@ -53,12 +51,11 @@ type Observer interface {
 // A Conn is one end of a connection. It is safe for concurrent use. Its errors have no
 // *net.OpError around them.
 type Conn struct {
-	in  reader
-	_   cpu.CacheLinePad
-	out writer
-	_   cpu.CacheLinePad
+	in reader
+	// sock lies between the sides, to keep them out of each other's cache lines.
+	sock socket.Socket
+	out  writer
 
-	sock     socket.Socket
 	cfg      *Config
 	observer Observer
 	forgives bool
@@ -102,8 +99,9 @@ type side struct {
 	path   path.Path
 	traits path.Traits
 	// moved says that the next bytes go by the path.
-	moved   bool
-	waiter  poller.Waiter
+	moved bool
+	// waiter comes with the first path.
+	waiter  *poller.Waiter
 	traffic traffic
 
 	// The Conn's mu guards these. next is a path that the side has yet to take up, and kicked says

@@ -39,6 +39,9 @@ func (c *Conn) Install(p path.Path, beat bool) error {
 		return err
 	}
 	c.path, c.holders, c.ended, c.chores.beat = p, 2, false, beat
+	if c.in.waiter == nil {
+		c.in.waiter, c.out.waiter = poller.Default().NewWaiter(), poller.Default().NewWaiter()
+	}
 	c.bell.Store(p.Bell())
 	// Start lets the peer use the path, so the news of it come first.
 	for _, s := range c.sides() {
@@ -89,9 +92,6 @@ func (c *Conn) takeUp(s *side) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s.next != nil {
-		if s.traits.Patience == 0 {
-			s.waiter.Init(poller.Default())
-		}
 		s.path, s.traits, s.next = s.next, s.next.Traits(), nil
 	}
 }

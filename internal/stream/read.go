@@ -365,20 +365,6 @@ func (c *Conn) letWriterOn() {
 	}
 }
 
-// Unread returns how many bytes Read would give at once, at least. It does not wait for a Read
-// that is under way.
-func (c *Conn) Unread() (n int) {
-	r := &c.in
-	if !r.mu.TryLock() {
-		return 0
-	}
-	defer r.mu.Unlock()
-	if r.news.Load()&newsClosed == 0 {
-		c.readAheadTo(1)
-	}
-	return len(r.ahead)
-}
-
 // ReadBuffer is like TryRead for one large frame of an RDMA path, whose registered buffer the
 // caller must release. It returns nothing unless the next bytes are such a frame.
 func (c *Conn) ReadBuffer() (b []byte, buf pool.Buffer) {
@@ -394,4 +380,4 @@ func (c *Conn) ReadBuffer() (b []byte, buf pool.Buffer) {
 }
 
 // Polling reports whether the reader's last wait needed no event.
-func (c *Conn) Polling() bool { return c.in.waiter.Polling() }
+func (c *Conn) Polling() bool { return c.bell.Load() != nil && c.in.waiter.Polling() }

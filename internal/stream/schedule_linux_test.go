@@ -250,9 +250,7 @@ func (p *party) readAll(r *rand.Rand, known bool) error {
 				err = errors.New("AwaitInput returned with no input")
 			}
 		case 4:
-			if unread := p.Unread(); p.got+unread > p.peer.total {
-				err = fmt.Errorf("%d bytes are said to be unread", unread)
-			}
+			p.Pump()
 		case 5:
 			err = p.receive(func(b []byte) (int, error) { return p.ReadBuffers(slices.Collect(slices.Chunk(b, 1+len(b)/3))) }, b)
 		default:
