@@ -38,7 +38,7 @@ var (
 func (c *connection) pairsFor(offered []netip.AddrPort) []pair {
 	remote, cfg := addrPortOf(c.remote), c.setupConfig()
 	l := layout{peer: remote.Addr(), neighbours: hostaddr.Neighbours, fastest: func(ips []netip.Addr) []netip.Addr { return setup.Fastest(cfg, ips) }}
-	if c.tcpDialer.LocalAddr != nil {
+	if c.bound {
 		l.pinned = addrPortOf(c.local).Addr()
 	}
 	var addrs []netip.AddrPort

@@ -10,6 +10,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/poller"
+	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -53,7 +55,7 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is like the function [DialContext], with the dialer's settings.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	tcpDialer := &net.Dialer{
+	tcpDialer := net.Dialer{
 		LocalAddr: d.LocalAddr, Timeout: d.Timeout, Deadline: d.Deadline, FallbackDelay: d.FallbackDelay, Resolver: d.Resolver,
 		Control: d.Control, ControlContext: d.ControlContext, KeepAlive: d.KeepAlive, KeepAliveConfig: d.KeepAliveConfig,
 	}
@@ -97,29 +99,27 @@ func (d *Dialer) deadline(start time.Time) time.Time {
 }
 
 // connect is all that a dial does as a rule: no fast path costs anything before it is needed.
-func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address string) (*connection, error) {
-	d := *tcpDialer
-	fast := runtime.GOOS == "linux" && s.allowed != only(TCP)
+func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*connection, error) {
+	fast, hook := runtime.GOOS == "linux" && s.allowed != only(TCP), controlOf(&d)
 	var visit visit
+	defer visit.end()
 	if fast {
 		d.SetMultipathTCP(false) // which has no urgent data
-	}
-	if fast && s.allowed.has(SHM) {
-		d.ControlContext = withControl(tcpDialer, visit.begin)
-		defer visit.end()
+		d.ControlContext = hook.then(func(address string, raw syscall.RawConn) {
+			if s.greets {
+				socket.DelayLastAck(raw)
+			}
+			if s.allowed.has(SHM) {
+				visit.begin(address)
+			}
+		})
 	}
 	tcp, err := d.DialContext(ctx, s.tcpNetwork, address)
 	if err != nil {
 		return nil, err
 	}
 	c := newConnection(tcp.(*net.TCPConn), s, nil)
-	c.tcpDialer = tcpDialer
-	if hook := tcpDialer.ControlContext; hook != nil { // which a call on the side runs too, when ctx is long over
-		values := context.WithoutCancel(ctx)
-		c.tcpDialer = &net.Dialer{LocalAddr: d.LocalAddr, Control: func(network, address string, raw syscall.RawConn) error {
-			return hook(values, network, address, raw)
-		}}
-	}
+	c.hook, c.bound = hook.withValues(ctx), d.LocalAddr != nil
 	makeRoom(c.stream.Socket().FD())
 	if fast && s.greets {
 		_ = c.stream.Greet(wire.Greeting{Messages: s.backend.Messages, Secret: wire.NewSecret()}) // the program's first call finds a failure
@@ -131,17 +131,36 @@ func (s *settings) connect(ctx context.Context, tcpDialer *net.Dialer, address s
 	return c, nil
 }
 
-// withControl returns d's hook for a socket, with last after it.
-func withControl(d *net.Dialer, last func(address string, raw syscall.RawConn)) func(context.Context, string, string, syscall.RawConn) error {
+// A control is a net.Dialer's hook for a new socket. It may be nil.
+type control func(ctx context.Context, network, address string, raw syscall.RawConn) error
+
+func controlOf(d *net.Dialer) control {
+	if plain := d.Control; d.ControlContext == nil && plain != nil {
+		return func(_ context.Context, network, address string, raw syscall.RawConn) error {
+			return plain(network, address, raw)
+		}
+	}
+	return d.ControlContext
+}
+
+// withValues is for a call on the side, which runs the hook too, when ctx is long over.
+func (hook control) withValues(ctx context.Context) control {
+	if hook == nil {
+		return nil
+	}
+	values := context.WithoutCancel(ctx)
+	return func(_ context.Context, network, address string, raw syscall.RawConn) error {
+		return hook(values, network, address, raw)
+	}
+}
+
+func (hook control) then(last func(address string, raw syscall.RawConn)) control {
 	return func(ctx context.Context, network, address string, raw syscall.RawConn) error {
 		defer last(address, raw)
-		switch {
-		case d.ControlContext != nil:
-			return d.ControlContext(ctx, network, address, raw)
-		case d.Control != nil:
-			return d.Control(network, address, raw)
+		if hook == nil {
+			return nil
 		}
-		return nil
+		return hook(ctx, network, address, raw)
 	}
 }
 
@@ -149,7 +168,8 @@ func withControl(d *net.Dialer, last func(address string, raw syscall.RawConn)) 
 func (c *connection) demand(ctx context.Context, deadline time.Time) error {
 	bounded, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	c.demandBy, _ = bounded.Deadline()
+	deadline, _ = bounded.Deadline()
+	c.demandBy = poller.Now() + time.Until(deadline)
 	err := c.awaitJoin(bounded, byDemand)
 	switch {
 	case err == nil:

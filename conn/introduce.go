@@ -148,7 +148,7 @@ func (c *connection) callAside(ctx context.Context) (*net.TCPConn, error) {
 	}
 	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(addrPortOf(c.local).Addr(), port))}
 	d.SetMultipathTCP(false)
-	d.ControlContext = withControl(c.tcpDialer, func(_ string, raw syscall.RawConn) { _ = socket.UseReserved(raw) }) // or else the bind fails
+	d.ControlContext = c.hook.then(func(_ string, raw syscall.RawConn) { _ = socket.UseReserved(raw) }) // or else the bind fails
 	side, err := d.DialContext(ctx, "tcp", c.remote.String())
 	if err != nil {
 		return nil, err

@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -41,18 +43,21 @@ const (
 
 // A joiner is the dialer's part of a connection, whose mu guards it.
 type joiner struct {
-	// These never change. desk, if not nil, is where a listener on this host can ask for a join.
-	tcpDialer *net.Dialer
-	desk      *dialerDesk
-	// demandBy is set before a dial demands a path, to when that gives up.
-	demandBy time.Time
+	// These never change. hook is the program's Control, and bound says that it has set LocalAddr.
+	hook  control
+	bound bool
+	// desk, if not nil, is where a listener on this host can ask for a join.
+	desk *dialerDesk
+	// demandBy is set before a dial demands a path, to when that gives up. These times are those of poller.Now.
+	demandBy time.Duration
 
 	// join is the one that is under way.
 	join *join
 	// notBefore is when traffic may start the next, and joined when the last has succeeded.
-	notBefore, joined time.Time
+	notBefore, joined time.Duration
 	pause             time.Duration
 	timer             *time.Timer
+	lookTimer         *coarse.Timer
 	// proposed is the secret, until the listener has taken it.
 	proposed wire.Secret
 	// offers counts those that have come.
@@ -74,7 +79,7 @@ func (c *connection) startJoin(why motive) *join {
 	switch {
 	case c.join != nil:
 		return c.join
-	case c.closed.Load() || c.stream.Path() != nil || why < byQuestion && time.Now().Before(c.notBefore):
+	case c.closed.Load() || c.stream.Path() != nil || why < byQuestion && poller.Now() < c.notBefore:
 		return nil
 	case why == byTraffic && c.info.Tied:
 		why = byLoss
@@ -129,6 +134,9 @@ func (c *connection) stopJoining() {
 	if c.timer != nil {
 		c.timer.Stop()
 	}
+	if c.lookTimer != nil {
+		c.lookTimer.Stop()
+	}
 	c.mu.Unlock()
 	c.desk.forget(c)
 }
@@ -176,12 +184,12 @@ func (c *connection) joinEnded(fallbacks []Fallback, err error) {
 		c.fallbacks = fallbacks
 	}
 	if err == nil {
-		c.joined = time.Now()
+		c.joined = poller.Now()
 		go c.log.Debug("sluice: joined", "local", c.local, "remote", c.remote, "transport", c.transport.String())
 		return
 	}
 	if errors.Is(err, errCrowded) { // which is no failure. In step, the same crowd would meet again
-		c.notBefore = time.Now().Add(rand.N(firstPause))
+		c.notBefore = poller.Now() + rand.N(firstPause)
 	} else {
 		c.backOff()
 	}
@@ -205,12 +213,12 @@ func (c *connection) backOff() {
 		longest = lostPause
 	}
 	c.pause = min(max(2*c.pause, firstPause), longest)
-	c.notBefore = time.Now().Add(c.pause)
+	c.notBefore = poller.Now() + c.pause
 }
 
 // scheduleRejoin follows the loss of a path. It needs mu.
 func (c *connection) scheduleRejoin() {
-	if time.Since(c.joined) > lostPause {
+	if poller.Now()-c.joined > lostPause {
 		c.pause = 0
 	}
 	c.backOff()
@@ -221,7 +229,7 @@ func (c *connection) scheduleRejoin() {
 // then goes on as a new one would. It needs mu.
 func (c *connection) rejoinLater() {
 	before := c.stats()
-	c.after(time.Until(c.notBefore), func() {
+	c.after(c.notBefore-poller.Now(), func() {
 		now := c.stats()
 		if now.BytesRead+now.BytesWritten != before.BytesRead+before.BytesWritten || c.demands() {
 			c.startJoin(byLoss)

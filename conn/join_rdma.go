@@ -9,7 +9,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/setup"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -68,7 +70,7 @@ func (c *connection) joinRDMA(ctx context.Context, why motive, asked *asking) er
 func (c *connection) checkHost(ctx context.Context, why motive) error {
 	if why == byDemand {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, c.demandBy)
+		ctx, cancel = context.WithTimeout(ctx, c.demandBy-poller.Now())
 		defer cancel()
 	}
 	return setup.CheckHost(ctx, c.setupConfig())
@@ -130,8 +132,9 @@ func explainSilence(err error, to netip.AddrPort) error {
 	return fmt.Errorf("%s did not answer within %v; check that it has an RDMA device, and that the network passes RDMA traffic (UDP port 4791 for RoCE): %w", to.Addr(), stepLimit, err)
 }
 
-// lookAfter is how long a server has to send its first byte, before it is asked whether it waits for a join.
-const lookAfter = 250 * time.Millisecond
+// A server has one or two periods of lookClock to send its first byte, before it is asked whether it
+// waits for a join. A timer for each dial would wake a thread each time.
+var lookClock = coarse.Every(250 * time.Millisecond)
 
 // scheduleLook is for a listener that demands RDMA. It holds the connection back until that has
 // joined. It says so only to a dialer that has greeted, whose program may not be reading.
@@ -142,16 +145,31 @@ func (c *connection) scheduleLook() {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.after(lookAfter, func() {
+	due := false
+	c.lookTimer = &coarse.Timer{Func: func() {
 		c.mu.Lock()
-		joining := c.join != nil || c.info.Tied
-		c.mu.Unlock()
+		defer c.mu.Unlock()
 		switch {
-		case joining:
-		case c.greets:
-			c.stream.Pump()
-		case c.stats().BytesRead == 0 && c.stream.Socket().Idle() && c.isHeldBack():
-			c.startJoin(byQuestion)
+		case c.closed.Load() || c.stats().BytesRead > 0:
+		case due:
+			go c.look()
+		default:
+			due = true
+			c.lookTimer.Start(lookClock)
 		}
-	})
+	}}
+	c.lookTimer.Start(lookClock)
+}
+
+func (c *connection) look() {
+	c.mu.Lock()
+	joining := c.join != nil || c.info.Tied
+	c.mu.Unlock()
+	switch {
+	case joining:
+	case c.greets:
+		c.stream.Pump()
+	case c.stream.Socket().Idle() && c.isHeldBack():
+		c.startJoin(byQuestion)
+	}
 }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/desk"
@@ -43,7 +42,7 @@ type visit struct {
 	ended bool
 }
 
-func (v *visit) begin(address string, _ syscall.RawConn) {
+func (v *visit) begin(address string) {
 	to, err := netip.ParseAddrPort(address)
 	if err != nil || !hostaddr.IsLocal(hostaddr.Canonical(to.Addr())) {
 		return
