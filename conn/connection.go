@@ -197,12 +197,17 @@ func (o *observer) PathEnded(cause error) {
 	}
 }
 
-// leavingGrace is how far the end of a process's socket may be behind that of its path.
+// These are how far the end of a process's socket may be behind that of its path.
+const (
+	rdmaGrace = 200 * time.Millisecond
+	shmGrace  = 50 * time.Millisecond
+)
+
 func (c *connection) leavingGrace() time.Duration {
 	if c.transport == RDMA {
-		return 200 * time.Millisecond
+		return rdmaGrace
 	}
-	return 50 * time.Millisecond
+	return shmGrace
 }
 
 func (o *observer) Lost(err error) {

@@ -113,16 +113,25 @@ func (c *connection) joinAt(ctx context.Context, why motive, from netip.Addr, to
 	ep := p.Link.Endpoint()
 	if !p.Peer.Claim.Proof.Equal(secret.Proof(wire.Listener, epoch, ep.LocalAddr(), ep.RemoteAddr())) {
 		err = errNoProof
-	} else if cause := p.AwaitProbe(ctx); errors.Is(cause, verbs.ErrDisconnected) {
-		err = fmt.Errorf("%w: the listener gave up the new path (%w); it may be closing", syscall.ECONNREFUSED, cause)
-	} else if cause != nil {
-		err = fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, cause)
+	} else if cause := p.AwaitProbe(ctx); cause != nil {
+		err = c.explainProbe(ctx, cause, to)
 	}
 	if err != nil {
 		go p.Abort()
 		return err
 	}
 	return c.install(RDMA, rc.New(p, epoch, c.settings.stream.Poll), -1, false)
+}
+
+// explainProbe does not blame the fabric for a listener that has gone. The device may say so
+// in any way, and a little before TCP does.
+func (c *connection) explainProbe(ctx context.Context, cause error, to netip.AddrPort) error {
+	ctx, cancel := context.WithTimeout(ctx, rdmaGrace)
+	defer cancel()
+	if errors.Is(cause, verbs.ErrDisconnected) || c.stream.Await(ctx, c.stream.Socket().HungUp) == nil {
+		return fmt.Errorf("%w: the listener gave up the new path (%w); it may be closing", syscall.ECONNREFUSED, cause)
+	}
+	return fmt.Errorf("the path to %s connected, and did not carry a frame of full size (%w); check that both ends and the switches agree on the MTU", to, cause)
 }
 
 func explainSilence(err error, to netip.AddrPort) error {
