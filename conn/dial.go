@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/poller"
-	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
@@ -105,14 +104,9 @@ func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*
 	defer visit.end()
 	if fast {
 		d.SetMultipathTCP(false) // which has no urgent data
-		d.ControlContext = hook.then(func(address string, raw syscall.RawConn) {
-			if s.greets {
-				socket.DelayLastAck(raw)
-			}
-			if s.allowed.has(SHM) {
-				visit.begin(address)
-			}
-		})
+	}
+	if fast && s.allowed.has(SHM) {
+		d.ControlContext = hook.then(visit.begin)
 	}
 	tcp, err := d.DialContext(ctx, s.tcpNetwork, address)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/desk"
@@ -42,7 +43,7 @@ type visit struct {
 	ended bool
 }
 
-func (v *visit) begin(address string) {
+func (v *visit) begin(address string, _ syscall.RawConn) {
 	to, err := netip.ParseAddrPort(address)
 	if err != nil || !hostaddr.IsLocal(hostaddr.Canonical(to.Addr())) {
 		return

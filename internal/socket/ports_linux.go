@@ -84,10 +84,4 @@ func UseReserved(raw syscall.RawConn) error {
 	})
 }
 
-// DelayLastAck is for the Control of a dialer that writes as soon as it has connected. The last packet
-// of TCP's handshake then carries those bytes, so the server has them when it accepts.
-func DelayLastAck(raw syscall.RawConn) {
-	_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0) }) // or else they come a moment later
-}
-
 func allowReuse(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }

@@ -258,21 +258,3 @@ func TestReservedPortIsOnlyForItsCaller(t *testing.T) {
 	tcp, err := d.Dial("tcp", l.Addr().String())
 	adopt(t, tcp, err)
 }
-
-func TestDelayedAckGoesWithTheFirstBytes(t *testing.T) {
-	d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
-		DelayLastAck(raw)
-		return nil
-	}}
-	l, start := listen(t), time.Now()
-	tcp, err := d.Dial("tcp", l.Addr().String())
-	s := adopt(t, tcp, err)
-	_, err = s.Write([][]byte{{1}}, true)
-	must(t, err)
-	info, err := unix.GetsockoptTCPInfo(s.FD(), unix.IPPROTO_TCP, unix.TCP_INFO)
-	must(t, err)
-	// After 200 ms the kernel sends the ACK alone.
-	if info.Segs_out != 2 && time.Since(start) < 100*time.Millisecond {
-		t.Errorf("the dialer sent %d segments, want the SYN and the bytes", info.Segs_out)
-	}
-}

@@ -57,6 +57,5 @@ func SharesPort(*net.TCPListener) bool                       { return false }
 func V6Only(*net.TCPListener) bool                           { return false }
 func ReservePort(bool) (uint16, func(), error)               { return 0, nil, errors.ErrUnsupported }
 func UseReserved(syscall.RawConn) error                      { return errors.ErrUnsupported }
-func DelayLastAck(syscall.RawConn)                           {}
 func Owner(_, _ netip.AddrPort) (int, error)                 { return 0, errors.ErrUnsupported }
 func WatchListener(*net.TCPListener, func()) (func(), error) { return nil, errors.ErrUnsupported }
