@@ -131,7 +131,7 @@ func openConnections() (open []*connection) {
 // Changing it takes the connection's lock, and banking.
 type account struct {
 	transport Transport
-	// banked is nil until there is some, which for most is at their end.
+	// banked is nil until there is some, as it stays for most.
 	banked  *Stats
 	retired bool
 }
@@ -155,11 +155,11 @@ func (c *connection) bank(next Transport) {
 	now.RegisteredBytes = 0
 	record(func() {
 		ledger.closed[a.transport].add(now.since(a.banked))
-		a.banked, a.retired = &now, next == 0
+		a.retired = next == 0
 		if a.retired {
 			delete(ledger.open, c)
 		} else {
-			a.transport = next
+			a.transport, a.banked = next, new(now)
 			ledger.closed[next].Opened++
 		}
 	})

@@ -231,7 +231,8 @@ func (c *Conn) manage() {
 	}
 }
 
-// Greet begins a connection of the network "sluice". It comes before any Read or Write.
+// Greet begins a connection of the network "sluice". It comes before any Read or Write. The greeting
+// must not wait to share their packet: a server may have written and closed by then, and would reset.
 func (c *Conn) Greet(g wire.Greeting) error {
 	r, w := &c.in, &c.out
 	r.mu.Lock()
