@@ -13,18 +13,28 @@ import (
 	"github.com/sluice-rdma/sluice/internal/verbs"
 )
 
-const resolveTimeoutMillis = 4000
+// These are in milliseconds. If a neighbour answers before the kernel has queued the question, the
+// kernel notices only when its time is up. So the first try is brief, and the second has no such race.
+const (
+	briefTimeout   = 20
+	resolveTimeout = 4000
+)
 
 func (p provider) Resolve(ctx context.Context, local, remote netip.AddrPort) (verbs.Endpoint, error) {
-	e := &endpoint{resolved: make(chan error, 2)}
-	if err := e.resolve(ctx, p, local, remote); err != nil {
+	for timeout := briefTimeout; ; timeout = resolveTimeout {
+		e := &endpoint{resolved: make(chan error, 2)}
+		err := e.resolve(ctx, p, local, remote, timeout)
+		if err == nil {
+			return e, nil
+		}
 		e.release()
-		return nil, err
+		if timeout != briefTimeout || !errors.Is(err, syscall.ETIMEDOUT) {
+			return nil, err
+		}
 	}
-	return e, nil
 }
 
-func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.AddrPort) error {
+func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.AddrPort, timeout int) error {
 	dst, err := toSockaddr(remote)
 	if err != nil {
 		return err
@@ -64,7 +74,7 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 		return noPath(remote.Addr(), callError(call, err))
 	}
 	// Reading an event writes to the id, so it must not overlap these calls.
-	errno := lib("rdma_resolve_addr").try(e.id, src, dst, resolveTimeoutMillis)
+	errno := lib("rdma_resolve_addr").try(e.id, src, dst, timeout)
 	if err := e.follow(e.cmEvent); err != nil {
 		return err
 	}
@@ -75,7 +85,7 @@ func (e *endpoint) resolve(ctx context.Context, p provider, local, remote netip.
 		return err
 	}
 	e.mu.Lock()
-	errno = lib("rdma_resolve_route").try(e.id, resolveTimeoutMillis)
+	errno = lib("rdma_resolve_route").try(e.id, resolveTimeout)
 	e.mu.Unlock()
 	return await("rdma_resolve_route", errno)
 }
