@@ -77,6 +77,8 @@ func (p *play) act(verb string, args []string) (answer any, err error) {
 		return try(args[0], args[1:]), nil
 	case "await":
 		return nil, awaitPath(p.c.(*conn.Conn), args[0])
+	case "device":
+		return p.c.(*conn.Conn).Info().Device, nil
 	case "keep-alive": // which gives up within four seconds
 		return nil, p.c.(interface {
 			SetKeepAliveConfig(net.KeepAliveConfig) error
