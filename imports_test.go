@@ -40,7 +40,7 @@ var testSupport = []string{"internal/faulty", "internal/linktest", "internal/sof
 
 // only lists, for the packages at the top, all the internal ones that they may import.
 var only = map[string][]string{
-	"rpc":         {"internal/stream", "internal/rc", "internal/remote", "internal/vector", "internal/coarse", "internal/fault", "internal/fifo", "internal/limits"},
+	"rpc":         {"internal/backend", "internal/stream", "internal/rc", "internal/remote", "internal/vector", "internal/coarse", "internal/fault", "internal/fifo", "internal/limits"},
 	"rcqp":        {"internal/message", "internal/rc"},
 	"netpollconn": {"internal/stream", "internal/rc", "internal/pool", "internal/fifo"},
 }

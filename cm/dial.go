@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/message"
 	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/stream"
@@ -44,7 +45,7 @@ func Dial(ctx context.Context, network, address string, cfg *Config) (*rcqp.QP, 
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
-	c, err := (&conn.Dialer{Config: s.conn}).DialContext(ctx, network, address)
+	c, err := (&conn.Dialer{Config: s.conn}).DialContext(backend.WithTrust(ctx, s.message.TrustPeers), network, address)
 	// Package net can give the socket's timeout in place of the context's error.
 	if deadline, ok := ctx.Deadline(); ok && errors.Is(err, os.ErrDeadlineExceeded) && !time.Now().Before(deadline) {
 		err = &net.OpError{Op: "dial", Net: network, Err: context.DeadlineExceeded}

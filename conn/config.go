@@ -103,6 +103,8 @@ type settings struct {
 	queues     link.Config
 	backend    backend.Set
 	fabric     verbs.Options
+	// wary is as in setup.Config. A listener takes the dialer's word.
+	wary bool
 }
 
 // demands reports whether a connection is made only on a fast path.
@@ -189,7 +191,7 @@ func (s *settings) readChoices(c *Config) error {
 func (s *settings) setupConfig() setup.Config {
 	return setup.Config{
 		Open:        func() (verbs.Provider, error) { return s.backend.OpenRDMA(s.fabric) },
-		SomeDevices: s.fabric.Devices != "", Queues: s.queues,
+		SomeDevices: s.fabric.Devices != "", Queues: s.queues, Wary: s.wary,
 	}
 }
 

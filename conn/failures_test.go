@@ -14,6 +14,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/faulty"
 	"github.com/sluice-rdma/sluice/internal/probe"
 	"github.com/sluice-rdma/sluice/internal/testenv"
@@ -151,14 +152,18 @@ func TestFailureHungDriver(t *testing.T) {
 func TestFailureReadDepthIsNeverZero(t *testing.T) {
 	for name, tc := range map[string]struct {
 		client, server faulty.Profile
+		wary           bool
 		want           int
 	}{
-		"shallow dialer":   {faulty.Profile{ReadDepthLimit: 1}, faulty.Profile{}, 1},
-		"shallow listener": {faulty.Profile{}, faulty.Profile{ReadDepthLimit: 1}, 1},
-		"both limited":     {faulty.Profile{ReadDepthLimit: 3}, faulty.Profile{ReadDepthLimit: 2}, 2},
+		"shallow dialer":           {faulty.Profile{ReadDepthLimit: 1}, faulty.Profile{}, false, 1},
+		"shallow listener":         {faulty.Profile{}, faulty.Profile{ReadDepthLimit: 1}, false, 1},
+		"both limited":             {faulty.Profile{ReadDepthLimit: 3}, faulty.Profile{ReadDepthLimit: 2}, false, 2},
+		"iWARP with TrustPeers":    {faulty.Devices["erdma"], faulty.Devices["erdma"], false, 16},
+		"iWARP without TrustPeers": {faulty.Devices["erdma"], faulty.Devices["erdma"], true, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			client, server := newFaultyStack(t, tc.client), newFaultyStack(t, tc.server)
+			client.ctx = backend.WithTrust(client.ctx, !tc.wary)
 			a, b := connect(t, client.stack, server.stack)
 			offered, agreed := client.ReadDepths(), server.ReadDepths()
 			if len(offered) == 0 || slices.Min(offered) < tc.want || !slices.Equal(agreed, []int{tc.want}) {

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/conn"
+	"github.com/sluice-rdma/sluice/internal/backend"
 	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/vector"
 )
@@ -78,7 +79,9 @@ func Dial(ctx context.Context, network, address string, cfg *ClientConfig) (*Cli
 	if dial == nil {
 		dial = conn.DialContext
 	}
-	c.dial = func(ctx context.Context) (net.Conn, error) { return dial(ctx, network, address) }
+	c.dial = func(ctx context.Context) (net.Conn, error) {
+		return dial(backend.WithTrust(ctx, c.cfg.TrustPeers), network, address)
+	}
 	if c.cfg.WaitForServer {
 		return c, nil
 	}

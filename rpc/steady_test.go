@@ -35,3 +35,14 @@ func TestSteadyLoadMakesNoSlowVerb(t *testing.T) {
 		})
 	}
 }
+
+func TestOnlyATrustingDialAsksIWARPForManyReads(t *testing.T) {
+	for trust, want := range map[bool]int{false: 1, true: 16} {
+		device := faulty.Wrap(testenv.Soft().Provider(t), faulty.Devices["erdma"])
+		on := carrierOn(testenv.Soft(), conn.Config{}, backend.Set{RDMA: device, Pool: testenv.NewPool(t, 0)})
+		mustEcho(t, on.serve(t, nil).client(t, &ClientConfig{Config: Config{TrustPeers: trust}, Dial: on.dial}), 64)
+		if got := device.ReadDepths(); got[len(got)-1] != want {
+			t.Errorf("with TrustPeers %v, the depths were %v", trust, got)
+		}
+	}
+}

@@ -3,6 +3,8 @@
 package backend
 
 import (
+	"context"
+
 	"github.com/sluice-rdma/sluice/internal/ibv"
 	"github.com/sluice-rdma/sluice/internal/pool"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -48,3 +50,14 @@ func Inject(cfg Config, set Set) { *cfg.backendSet() = set }
 
 // Of returns the set that cfg uses.
 func Of(cfg Config) Set { return *cfg.backendSet() }
+
+type trustKey struct{}
+
+// WithTrust tells the dials under ctx whether their user has set TrustPeers. It goes by the context
+// because a program's own function may make the dial.
+func WithTrust(ctx context.Context, trustPeers bool) context.Context {
+	return context.WithValue(ctx, trustKey{}, trustPeers)
+}
+
+// Trusts returns what WithTrust was told.
+func Trusts(ctx context.Context) bool { return ctx.Value(trustKey{}) == true }

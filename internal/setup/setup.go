@@ -30,6 +30,9 @@ type Config struct {
 	Queues      link.Config
 	// NoIWARP refuses iWARP devices, which share TCP's ports.
 	NoIWARP bool
+	// Wary says that TrustPeers is not set, so iWARP will move no memory. A dial then asks it for one
+	// READ in flight, since cxgb4 draws those of all connections from one small stock.
+	Wary bool
 	// Claim is asked by Dial what each request is to say, once it knows the two addresses.
 	Claim func(local, remote netip.AddrPort) Claim
 	// Changed, if set, is told by a Keeper of each new value of Err after Keep has returned.
@@ -63,6 +66,9 @@ func newPath(ep verbs.Endpoint, cfg *Config, mtu int) (*Path, error) {
 		return nil, err
 	}
 	p.Link, p.Own = l, Offer{Link: l.Params(), MTU: mtu}
+	if cfg.Wary && ep.Device().Limits().IWARP {
+		p.Own.Link.ReadDepth = min(p.Own.Link.ReadDepth, 1)
+	}
 	return p, nil
 }
 
