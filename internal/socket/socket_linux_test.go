@@ -2,13 +2,16 @@ package socket
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -165,6 +168,31 @@ func TestReadStopsAtTheMark(t *testing.T) {
 			if got.String() != before+"|after" {
 				t.Errorf("reads of %d gave %q", size, got.String())
 			}
+		}
+	}
+}
+
+// Go signals a thread whenever it wants to preempt its goroutine.
+func TestMarkIsReadAmongSignals(t *testing.T) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	thread := unix.Gettid()
+	ctx, cancel := context.WithCancel(t.Context())
+	var signalling sync.WaitGroup
+	defer signalling.Wait()
+	defer cancel()
+	signalling.Go(func() {
+		for ctx.Err() == nil {
+			_ = unix.Tgkill(os.Getpid(), thread, unix.SIGURG)
+		}
+	})
+	s, peer := pair(t)
+	for range 3000 {
+		must(t, errors.Join(s.ExpectMark(), peer.Mark()))
+		for !s.MarkArrived() {
+		}
+		if _, err := s.Read(make([]byte, 1), false); !errors.Is(err, ErrMark) {
+			t.Fatalf("the read at the mark gave %v", err)
 		}
 	}
 }
