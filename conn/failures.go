@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/setup"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/verbs"
@@ -118,7 +119,7 @@ func (r route) begin(why motive) (*routeState, error) {
 // lasts reports whether a failure says something about the route, and not only about one
 // connection or one moment.
 func lasts(err error) bool {
-	for _, passing := range [...]error{net.ErrClosed, stream.ErrPinned, stream.ErrHasPath, stream.ErrEnded, setup.Unknown, setup.Busy, setup.Unwilling, context.Canceled} {
+	for _, passing := range [...]error{net.ErrClosed, stream.ErrPinned, stream.ErrHasPath, stream.ErrEnded, setup.Unknown, setup.Busy, setup.Unwilling, desk.ErrUnheard, context.Canceled} {
 		if errors.Is(err, passing) {
 			return false
 		}

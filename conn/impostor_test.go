@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -150,6 +151,31 @@ func TestImpostorAtTheDeskGetsNoClient(t *testing.T) {
 	client := loopback("tcp", conn.TCP).dial(t, l.Addr().String())
 	wantFallback(t, client, conn.SHM, conn.Unproven, "")
 	wantPlain(t, client, plainTCP().accept(t, l))
+}
+
+// A desk hangs up on a dialer that stalls before its request.
+func TestDialerThatWasNotHeardCallsAgain(t *testing.T) {
+	aloneOnHost(t)
+	l := plainTCP().listen(t)
+	mock, err := net.Listen("unix", fmt.Sprintf("@sluice/%d/L/%d/0", wire.Version, addrOf(l.Addr()).Port()))
+	noError(t, err)
+	defer mock.Close()
+	answering := spawn(func() error {
+		first, err := mock.Accept()
+		if err != nil {
+			return err
+		}
+		_ = first.Close()
+		second, err := mock.Accept()
+		if err != nil {
+			return err
+		}
+		defer second.Close()
+		b := make([]byte, 1<<10)
+		return errors.Join(errorOf(second.Read(b)), errorOf(second.Write(make([]byte, 1<<10))))
+	})
+	wantFallback(t, loopback("tcp", conn.TCP).dial(t, l.Addr().String()), conn.SHM, conn.Unproven, "")
+	waitAll(t, answering)
 }
 
 // The kernel gives a dial to the socket with the more specific address, and the wildcard

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -156,6 +157,9 @@ func (c *connection) joinBest(ctx context.Context, why motive) (fallbacks []Fall
 			try = c.joinRDMA
 		}
 		err := try(ctx, why, &tried)
+		if errors.Is(err, desk.ErrUnheard) {
+			err = try(ctx, why, &tried)
+		}
 		switch {
 		case err == nil:
 			return fallbacks, nil

@@ -71,3 +71,6 @@ const answerSize = 1 + 16
 
 // ErrNobody says that no desk for the port has the connection.
 var ErrNobody = fmt.Errorf("%w: no Sluice listener of this version on this host has the connection", syscall.ECONNREFUSED)
+
+// ErrUnheard says that a desk hung up before it had read the request, as it does on a caller that has stalled.
+var ErrUnheard = fmt.Errorf("%w: the peer hung up on its Unix socket before it had the request; this process may have stalled", syscall.ECONNREFUSED)

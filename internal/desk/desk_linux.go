@@ -185,7 +185,10 @@ func (c *Call) Ask(ctx context.Context, r Request) (_ Answer, err error) {
 	if err == nil {
 		err = c.receive(answer[:])
 	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
+	switch {
+	case errors.Is(err, unix.EPIPE), errors.Is(err, unix.ECONNRESET):
+		err = ErrUnheard
+	case errors.Is(err, os.ErrDeadlineExceeded):
 		err = fmt.Errorf("%w: the peer did not answer on its Unix socket; its process may be stalled", syscall.ETIMEDOUT)
 	}
 	return Answer{answer[0], wire.Digest(answer[1:])}, err
