@@ -32,6 +32,7 @@ var layers = [][]string{
 	{"internal/ibv", "internal/socket"},
 	{"internal/verbs"},
 	{"internal/coarse", "internal/fault", "internal/fifo", "internal/fdwatch", "internal/hostaddr", "internal/limits", "internal/prefetch", "internal/race", "internal/release", "internal/wire"},
+	{"internal/bulk"},
 }
 
 // testSupport lists the packages that exist for tests. They may import any

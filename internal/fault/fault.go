@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"runtime/debug"
 	"syscall"
+
+	"github.com/sluice-rdma/sluice/internal/bulk"
 )
 
 // Err is the error of such a copy.
@@ -36,7 +38,7 @@ func Catch(err *error, before bool) {
 	}
 }
 
-// Try is the built-in copy, and reports false for a fault. It spares the usual case the call of recover.
+// Try is bulk.Copy, and reports false for a fault. It spares the usual case the call of recover.
 func Try(dst, src []byte) (passed bool) {
 	before := Arm()
 	defer func() {
@@ -45,11 +47,11 @@ func Try(dst, src []byte) (passed bool) {
 			Confirm(recover())
 		}
 	}()
-	copy(dst, src)
+	bulk.Copy(dst, src)
 	return true
 }
 
-// Copy is the built-in copy. After an error, any part of dst may have changed.
+// Copy is bulk.Copy. After an error, any part of dst may have changed.
 func Copy(dst, src []byte) (n int, err error) {
 	if !Try(dst, src) {
 		return 0, Err
@@ -61,7 +63,7 @@ func Copy(dst, src []byte) (n int, err error) {
 func Gather(dst []byte, bufs [][]byte) (err error) {
 	defer Catch(&err, Arm())
 	for i := 0; len(dst) > 0; i++ {
-		dst = dst[copy(dst, bufs[i]):]
+		dst = dst[bulk.Copy(dst, bufs[i]):]
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package ring
 
 import (
+	"github.com/sluice-rdma/sluice/internal/bulk"
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/prefetch"
@@ -62,10 +63,10 @@ func (r *Ring) copyOut(p []byte, offset uint64) (n int, faulted bool) {
 	}()
 	for in := &r.in; n < len(p) && (len(in.rest) > 0 || r.takeRecord(offset+uint64(n))); {
 		if len(in.rest) > len(p)-n {
-			in.rest = in.rest[copy(p[n:], in.rest):]
+			in.rest = in.rest[bulk.Copy(p[n:], in.rest):]
 			return len(p), false
 		}
-		n += copy(p[n:], in.rest)
+		n += bulk.Copy(p[n:], in.rest)
 		in.rest, in.position = in.rest[:0], in.next
 	}
 	return n, false

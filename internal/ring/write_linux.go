@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sluice-rdma/sluice/internal/bulk"
 	"github.com/sluice-rdma/sluice/internal/fault"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/prefetch"
@@ -82,7 +83,7 @@ func (r *Ring) Write(bufs [][]byte, offset uint64) (int, bool) {
 	if fault.Gather(w.ring[bytesAt(w.position, size):][:size], bufs) != nil {
 		return path.Faulted, true
 	}
-	r.publish(size, offset, claimAhead)
+	r.publish(size, offset)
 	return int(size), true
 }
 
@@ -95,12 +96,12 @@ func (r *Ring) Put(p []byte, offset uint64) bool {
 	if !fault.Try(w.ring[bytesAt(w.position, size):], p) {
 		return false
 	}
-	r.publish(size, offset, max(claimAhead, size+overhead)) // the next is likely to be as large
+	r.publish(size, offset)
 	return true
 }
 
-// publish makes a record of the bytes after the header, and prefetches that many after it.
-func (r *Ring) publish(size uint32, offset uint64, claim uint32) {
+// publish makes a record of the bytes after the header.
+func (r *Ring) publish(size uint32, offset uint64) {
 	w := &r.out
 	next := bytesAt(w.position, size) + padded(size)
 	clearHeader(w.ring, next)
@@ -111,9 +112,10 @@ func (r *Ring) publish(size uint32, offset uint64, claim uint32) {
 		r.ringFor(&w.control.reader)
 	}
 	// The store of a header waits until the record's lines have been taken from the reader's cache. So
-	// take those of the next ones now, but for the line that the reader watches.
-	from, to := max(w.claimed, next+lineSize), min(next+claim, w.end)
-	if from < to {
+	// take those of the next ones now, but for the line that the reader watches. The next record is likely
+	// to be as large as this one, and a bulk copy is faster without.
+	from, to := max(w.claimed, next+lineSize), min(next+max(claimAhead, size+overhead), w.end)
+	if from < to && size < bulk.Min {
 		prefetch.ForWrite(w.ring[from:to])
 		w.claimed = (to + lineSize - 1) &^ (lineSize - 1)
 	}
