@@ -38,7 +38,7 @@ func Catch(err *error, before bool) {
 	}
 }
 
-// Try is bulk.Copy, and reports false for a fault. It spares the usual case the call of recover.
+// Try is the built-in copy, and reports false for a fault. It spares the usual case the call of recover.
 func Try(dst, src []byte) (passed bool) {
 	before := Arm()
 	defer func() {
@@ -47,16 +47,14 @@ func Try(dst, src []byte) (passed bool) {
 			Confirm(recover())
 		}
 	}()
-	bulk.Copy(dst, src)
+	copy(dst, src)
 	return true
 }
 
 // Copy is bulk.Copy. After an error, any part of dst may have changed.
 func Copy(dst, src []byte) (n int, err error) {
-	if !Try(dst, src) {
-		return 0, Err
-	}
-	return min(len(dst), len(src)), nil
+	defer Catch(&err, Arm())
+	return bulk.Copy(dst, src), nil
 }
 
 // Gather fills dst from the start of bufs, which have enough.

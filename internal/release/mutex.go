@@ -10,8 +10,9 @@ import (
 // It suits a lock for which goroutines seldom compete.
 type Mutex struct {
 	held atomic.Uint32
-	// wanted says that the holder of queue waits on freed. Newcomers then queue behind it.
-	wanted atomic.Bool
+	// wanted says that the holder of queue waits on freed. Newcomers then queue behind it. It is
+	// a bare word so that Lock is small enough to be inlined.
+	wanted uint32
 	queue  sync.Mutex
 	freed  chan struct{}
 	timer  *time.Timer
@@ -22,7 +23,7 @@ func (m *Mutex) TryLock() bool { return m.held.CompareAndSwap(0, 1) }
 
 // Lock waits for the lock.
 func (m *Mutex) Lock() {
-	if m.wanted.Load() || !m.TryLock() {
+	if atomic.LoadUint32(&m.wanted) != 0 || !m.held.CompareAndSwap(0, 1) {
 		m.await()
 	}
 }
@@ -30,7 +31,7 @@ func (m *Mutex) Lock() {
 // Unlock may be called by another goroutine than Lock was.
 func (m *Mutex) Unlock() {
 	Store32(&m.held, 0)
-	if m.wanted.Load() {
+	if atomic.LoadUint32(&m.wanted) != 0 {
 		m.wake()
 	}
 }
@@ -60,8 +61,8 @@ func (m *Mutex) await() {
 			return
 		}
 	}
-	m.wanted.Store(true)
-	defer m.wanted.Store(false)
+	atomic.StoreUint32(&m.wanted, 1)
+	defer atomic.StoreUint32(&m.wanted, 0)
 	// With no fence, an Unlock can miss wanted while its own store is not yet seen here. So
 	// this looks again by itself.
 	for pause := firstPause; !m.TryLock(); pause = min(2*pause, time.Second) {

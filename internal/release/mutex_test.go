@@ -2,6 +2,7 @@ package release
 
 import (
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -36,7 +37,7 @@ func sleeper(m *Mutex) <-chan struct{} {
 		close(locked)
 		m.Unlock()
 	}()
-	for !m.wanted.Load() {
+	for atomic.LoadUint32(&m.wanted) == 0 {
 		time.Sleep(time.Millisecond)
 	}
 	return locked

@@ -93,7 +93,11 @@ func (r *Ring) Put(p []byte, offset uint64) bool {
 	if len(p) > maxRecord || w.position+size+overhead > w.end {
 		return false
 	}
-	if !fault.Try(w.ring[bytesAt(w.position, size):], p) {
+	if dst := w.ring[bytesAt(w.position, size):]; size < bulk.Min {
+		if !fault.Try(dst, p) {
+			return false
+		}
+	} else if _, err := fault.Copy(dst, p); err != nil {
 		return false
 	}
 	r.publish(size, offset)
