@@ -128,7 +128,7 @@ func buildBaseline(ctx context.Context, rev, executable string) error {
 	if err := os.CopyFS(sources, os.DirFS(filepath.Join(root, "bench"))); err != nil {
 		return err
 	}
-	if err := dropNewerWorkloads(tree); err != nil {
+	if err := dropNewerFiles(tree); err != nil {
 		return err
 	}
 	// With -trimpath, the build cache serves the next run, whose folder differs.
@@ -140,13 +140,18 @@ func buildBaseline(ctx context.Context, rev, executable string) error {
 	return nil
 }
 
-// dropNewerWorkloads removes from a revision's tree the workload that its library is too old for.
-func dropNewerWorkloads(tree string) error {
+// needs names, for the files that not every revision can compile, an API that they use.
+var needs = map[string]string{"workload_join.go": "conn.Connections(", "contender_sluiceblocks.go": "rcqp.Transfer"}
+
+// dropNewerFiles removes from a revision's tree the files that its library is too old for.
+func dropNewerFiles(tree string) error {
 	api, err := os.ReadFile(filepath.Join(tree, "api.txt"))
-	if err != nil || strings.Contains(string(api), "conn.Connections(") {
-		return err
+	for file, name := range needs {
+		if err == nil && !strings.Contains(string(api), name) {
+			err = os.Remove(filepath.Join(tree, "bench", file))
+		}
 	}
-	return os.Remove(filepath.Join(tree, "bench", "workload_join.go"))
+	return err
 }
 
 // output runs a command in dir. A failure carries what the command said.
