@@ -35,7 +35,8 @@ type Ring struct {
 	fd      int
 	file    *fdwatch.File
 	bell    poller.Bell
-	scratch [64]byte
+	// These belong to the goroutine that sleeps on the socket.
+	ringsSeen, ringsDrained uint32
 
 	// mu guards the fields below.
 	mu      sync.Mutex
@@ -125,19 +126,27 @@ func (r *Ring) Arm(want path.Want) {
 // will wake it anyway.
 func (r *Ring) ringFor(sleeper *atomic.Uint32) {
 	if sleeper.Swap(0) != 0 {
+		r.out.control.rings.Add(1)
 		_ = unix.Send(r.fd, ringByte[:], unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
 	}
 }
 
 var ringByte [1]byte
 
-// takeRings reports whether the peer has rung, or has gone.
+// drainEvery is far below the some hundred single bytes that a socket holds.
+const drainEvery = 16
+
+// takeRings reports whether the peer has rung. Each new byte raises an event whether or not old
+// ones are there, and reading them would wake the peer's poller for nothing. So it seldom does.
 func (r *Ring) takeRings() bool {
-	n, err := unix.Read(r.fd, r.scratch[:])
-	if n <= 0 && err != unix.EAGAIN {
-		r.socketEvent(true)
+	rings, seen := r.in.control.rings.Load(), r.ringsSeen
+	r.ringsSeen = rings
+	if rings-r.ringsDrained >= drainEvery {
+		r.ringsDrained = rings
+		var discard [4 * drainEvery]byte
+		_, _ = unix.Read(r.fd, discard[:]) // the watch tells of the socket's end
 	}
-	return err != unix.EAGAIN
+	return rings != seen
 }
 
 func (r *Ring) socketEvent(hangup bool) {

@@ -32,6 +32,8 @@ type control struct {
 	reader, writer atomic.Uint32
 	// open says that the reader has started.
 	open atomic.Uint32
+	// rings counts the bytes that the writer's end has put on the socket, or is about to.
+	rings atomic.Uint32
 }
 
 func controlOf(segment []byte, direction int) *control {
