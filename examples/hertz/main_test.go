@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"runtime"
 	"strings"
 	"sync"
@@ -53,6 +54,17 @@ func TestRun(t *testing.T) {
 		if err != nil || strings.Count(out.String(), " over "+cmp.Or(c.want, fastest())+".\n") != 3 {
 			t.Errorf("%+v: %v, after:\n%s", c, err, &out)
 		}
+	}
+}
+
+func TestRunOnRDMA(t *testing.T) {
+	addr := os.Getenv("RDMA_ADDR")
+	if addr == "" {
+		t.Skip("needs lab/rdma-vm")
+	}
+	var out strings.Builder
+	if err := run(t.Context(), "rdma", addr, &out); err != nil || strings.Count(out.String(), " over rdma.\n") != 3 {
+		t.Errorf("%v, after:\n%s", err, &out)
 	}
 }
 

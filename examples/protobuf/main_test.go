@@ -1,6 +1,7 @@
 package main
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -11,7 +12,11 @@ import (
 // The first message of the stream is a zero, which protobuf encodes as no bytes.
 func TestRun(t *testing.T) {
 	var out strings.Builder
-	err := run(t.Context(), "tcp", "127.0.0.1", &out)
+	network, host := "tcp", "127.0.0.1"
+	if addr := os.Getenv("RDMA_ADDR"); addr != "" {
+		network, host = "rdma", addr
+	}
+	err := run(t.Context(), network, host, &out)
 	if want := "4 words\n+0 = 0\n+1 = 1\n+2 = 3\n+3 = 6\n"; err != nil || out.String() != want {
 		t.Errorf("got error %v and:\n%swant:\n%s", err, &out, want)
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"io"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -51,7 +52,11 @@ func (s *span) End(...trace.SpanEndOption)          { s.end() }
 func TestHandlersAreInTheClientsTrace(t *testing.T) {
 	var out strings.Builder
 	ctx := newTrace(t.Context())
-	if err := run(ctx, noop.Tracer{}, "tcp", "127.0.0.1", &out); err != nil || strings.Count(out.String(), string(traceID(ctx))) != 3 {
+	network, host := "tcp", "127.0.0.1"
+	if addr := os.Getenv("RDMA_ADDR"); addr != "" {
+		network, host = "rdma", addr
+	}
+	if err := run(ctx, noop.Tracer{}, network, host, &out); err != nil || strings.Count(out.String(), string(traceID(ctx))) != 3 {
 		t.Errorf("got error %v and:\n%swant the trace %s three times", err, &out, traceID(ctx))
 	}
 }
