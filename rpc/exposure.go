@@ -30,7 +30,8 @@ func (src *source) offer(tag uint64, rest [][]byte) int {
 	if src.revoked == nil {
 		src.revoked = make(chan struct{}, maxExposures)
 	}
-	if src.exposures == maxExposures && !src.awaitRevoked(src.ctx.Done()) {
+	p := s.readPath()
+	if src.exposures >= mostExposures(p) && !src.awaitRevoked(src.ctx.Done()) {
 		return 0
 	}
 	// This cannot deadlock, because the peer had its target ready before it pulled.
@@ -39,7 +40,6 @@ func (src *source) offer(tag uint64, rest [][]byte) int {
 	case <-src.ctx.Done():
 		return 0
 	}
-	p := s.readPath()
 	e, o, err := src.expose(p, rest)
 	// Streaming would take large buffers from the same budget, and so crowd out later READs too.
 	for errors.Is(err, remote.ErrExhausted) && src.awaitRevoked(src.ctx.Done()) {
@@ -61,6 +61,16 @@ func (src *source) offer(tag uint64, rest [][]byte) int {
 	go src.lend(p, e, l)
 	s.out.send(kindExpose, 0, tag, o.encode())
 	return o.size
+}
+
+// mostExposures keeps one body to a quarter of the pool. Under a small limit on locked memory, it
+// would otherwise leave none for the READs of a body that comes the other way.
+func mostExposures(p *rc.Path) int {
+	if p == nil {
+		return maxExposures
+	}
+	m := p.Memory()
+	return int(min(max(m.Pool.Limit(m.Device)/(4*pieceSize), 1), maxExposures))
 }
 
 // awaitRevoked waits for the end of an exposure. It reports false if there is none, or cancel comes first.
