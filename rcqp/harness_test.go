@@ -104,7 +104,7 @@ func watched(t *testing.T, f testenv.Fabric, profile faulty.Profile) fabric {
 			if at := verbs.Address(wr.Buf); at < on.to.Load() && at+uint64(len(wr.Buf)) > on.from.Load() {
 				on.inPlace.Add(uint64(len(wr.Buf)))
 			}
-			if size := int64(len(wr.Buf)); wr.Op == verbs.OpRead && size > 0 {
+			if size := int64(len(wr.Buf)); wr.Op == verbs.OpRead && size > 1 { // a smaller one only confirms
 				moves = 1
 				on.reads.Add(size)
 			} else if wr.Op == verbs.OpWrite {

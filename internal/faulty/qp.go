@@ -70,10 +70,10 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		switch {
 		case q.failed || q.endpoint.silent.Load() || q.endpoint.broken.Load() != 0:
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.Flushed})
-		case wr.Op == verbs.OpRead && (q.endpoint.readsFail.Load() || len(wr.Buf) > 0 && q.endpoint.fullReadsFail.Load()):
+		case wr.Op == verbs.OpRead && (q.endpoint.readsFail.Load() || q.full(wr) && q.endpoint.fullReadsFail.Load()):
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.RetryExceeded})
-		case wr.Op == verbs.OpRead && q.limits.IWARP && len(wr.Buf) > 0 && wr.Region.Access&verbs.RemoteWrite == 0:
+		case wr.Op == verbs.OpRead && q.limits.IWARP && q.full(wr) && wr.Region.Access&verbs.RemoteWrite == 0:
 			q.failed = true
 			q.withheld.Push(verbs.Completion{ID: wr.ID, Status: verbs.LocalAccessError})
 		case (wr.Op == verbs.OpRead || wr.Op == verbs.OpWrite) && q.jitter != nil:
@@ -83,6 +83,11 @@ func (q *qp) Post(recvs []verbs.RecvWR, sends []verbs.SendWR) error {
 		}
 	}
 	return q.QP.Post(recvs, passed)
+}
+
+// full reports whether a READ is for its bytes. On Soft-iWARP one of a single byte stands in for an empty one.
+func (q *qp) full(wr verbs.SendWR) bool {
+	return len(wr.Buf) > 1 || len(wr.Buf) == 1 && (!q.limits.IWARP || !q.limits.KernelDriven)
 }
 
 var errDestroyed = errors.New("a QP was used after it was destroyed")
