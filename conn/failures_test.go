@@ -239,6 +239,9 @@ func (e staleEndpoint) Connect(verbs.ConnParams) error {
 }
 
 func TestStaleRejectionIsRetriedOnce(t *testing.T) {
+	if onIWARP() {
+		t.Skip("iWARP has no stale connections")
+	}
 	alone(t)
 	client, server := newFaultyStack(t, faulty.Profile{}), newFaultyStack(t, faulty.Profile{})
 	p, l := staleProvider{client.Provider, atomic.NewInt32(3)}, server.listen(t)
