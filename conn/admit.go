@@ -24,8 +24,9 @@ import (
 
 // An admitter is the listener's part of a connection.
 type admitter struct {
-	// answering says that a goroutine answers an Ask. The connection's mu guards it.
-	answering bool
+	// answering says that a goroutine answers an Ask, and volunteered that the last offer went
+	// unasked, and may cross one. The connection's mu guards them.
+	answering, volunteered bool
 	// admitting counts the RDMA paths that have been admitted, and neither installed nor given up.
 	admitting atomic.Int32
 	// The listener's mu guards these. id is valid if named. held, if not nil, ends a connection
@@ -197,6 +198,9 @@ func (o *observer) Greeted(g wire.Greeting) error {
 	c.listener.name(c, g.Secret)
 	if c.demands() { // the program will not write before the dialer has joined
 		o.Asked()
+		c.mu.Lock()
+		c.volunteered = true
+		c.mu.Unlock()
 	} else {
 		c.stream.Offer(c.nextOffer(false))
 	}
@@ -207,7 +211,10 @@ func (o *observer) Asked() {
 	c := (*connection)(o)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.listener == nil || c.answering {
+	// A second offer would stay unread, and so make a reset of the dialer's exit.
+	crossed := c.volunteered
+	c.volunteered = false
+	if c.listener == nil || c.answering || crossed {
 		return
 	}
 	c.answering = true
@@ -240,6 +247,9 @@ func (c *connection) refreshOffer() {
 		return
 	}
 	if offer := c.nextOffer(false); offer.Closed != last.Closed || !slices.Equal(offer.RDMA, last.RDMA) {
+		c.mu.Lock()
+		c.volunteered = false
+		c.mu.Unlock()
 		c.stream.Offer(offer)
 	}
 }

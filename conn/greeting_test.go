@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"sync"
 	"syscall"
 	"testing"
@@ -160,6 +161,21 @@ func TestProbeOfAListenerThatDemandsATransportIsNoFault(t *testing.T) {
 		wantNothingToAccept(t, l)
 		if stats := statsOf(l); stats.Refused != 0 || log.text() != "" {
 			t.Errorf("the listener says %+v, and its log:\n%s", stats, log.text())
+		}
+	})
+}
+
+// The dialer would never read a second offer, so its exit would be a reset, and drop its last bytes.
+func TestAskThatCrossesAnOfferGetsNoOther(t *testing.T) {
+	onStacks(t, demandingStacks(), func(t *testing.T, s stack) {
+		c := plainTCP().dial(t, s.listen(t).Addr().String())
+		start := make([]byte, len(wire.Digest{})+wire.HeaderSize)
+		noError(t, errors.Join(put(c, wire.Greeting{Secret: wire.NewSecret()}.Append(nil)), errorOf(io.ReadFull(c, start))))
+		offer, err := wire.ParseHeader(start[len(wire.Digest{}):])
+		noError(t, errors.Join(err, errorOf(io.CopyN(io.Discard, c, int64(offer.Size))), put(c, wire.Header{Kind: wire.Ask}.Append(nil))))
+		noError(t, c.SetReadDeadline(time.Now().Add(100*time.Millisecond)))
+		if err := readError(c); !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("after the offer, Read gave %v", err)
 		}
 	})
 }
