@@ -202,10 +202,6 @@ func (l *listener) keep(ctx context.Context, b *binding) {
 		family = setup.AnyFamily
 	}
 	keeper, err := setup.Keep(ctx, b.addr, family, cfg, (*acceptor)(l))
-	for tries := 1; tries < setup.PortTries && b.addr.Port() == 0 && errors.Is(err, syscall.EADDRINUSE); tries++ {
-		keeper.Close()
-		keeper, err = setup.Keep(ctx, b.addr, family, cfg, (*acceptor)(l))
-	}
 	if keeper != nil && errors.Is(err, errors.ErrUnsupported) && runtime.GOOS != "linux" { // where it will never come
 		keeper.Close()
 		keeper = nil

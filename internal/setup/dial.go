@@ -69,9 +69,9 @@ func CheckHost(ctx context.Context, cfg Config) error {
 	return err
 }
 
-// PortTries is how often to let rdma_cm pick a free port. It does not know TCP's, which Soft-iWARP
+// portTries is how often to let rdma_cm pick a free port. It does not know TCP's, which Soft-iWARP
 // needs too.
-const PortTries = 8
+const portTries = 8
 
 // Dial connects to remote. It returns once the listener has accepted.
 func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Path, err error) {
@@ -84,7 +84,7 @@ func Dial(ctx context.Context, local, remote netip.AddrPort, cfg Config) (_ *Pat
 	}
 	d := dial{Config: cfg, local: local, remote: remote}
 	path, source, err := d.try(ctx)
-	for tries := 1; tries < PortTries && errors.Is(err, syscall.EADDRINUSE); tries++ {
+	for tries := 1; tries < portTries && errors.Is(err, syscall.EADDRINUSE); tries++ {
 		path, source, err = d.try(ctx)
 	}
 	if mtu, refused := errors.AsType[mtuError](err); refused && mtu.fitsAnyway(source) {

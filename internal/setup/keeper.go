@@ -64,6 +64,15 @@ type Keeper struct {
 // lets it go on trying, even for an address that is in use, or closes it. The Keeper is nil
 // only if ctx ended first. The IPv6 wildcard stands for all of family that the host has.
 func Keep(ctx context.Context, addr netip.AddrPort, family Family, cfg Config, a Acceptor) (*Keeper, error) {
+	k, err := keep(ctx, addr, family, cfg, a)
+	for tries := 1; tries < portTries && addr.Port() == 0 && errors.Is(err, syscall.EADDRINUSE); tries++ {
+		k.Close()
+		k, err = keep(ctx, addr, family, cfg, a)
+	}
+	return k, err
+}
+
+func keep(ctx context.Context, addr netip.AddrPort, family Family, cfg Config, a Acceptor) (*Keeper, error) {
 	k := &Keeper{
 		family: family, acceptor: a, cfg: cfg, addr: addr, err: errHung,
 		held: map[netip.Addr]*binding{}, wake: make(chan struct{}, 1), done: make(chan struct{}),
