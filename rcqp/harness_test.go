@@ -98,13 +98,14 @@ func onCard(t *testing.T, name string) fabric {
 
 func watched(t *testing.T, f testenv.Fabric, profile faulty.Profile) fabric {
 	on := fabric{Fabric: f, work: new(work)}
+	confirming := map[string]int64{"siw": 1}[f.Name] // the size of a READ that only confirms frames
 	profile.OnPost = func(sends []verbs.SendWR) {
 		var moves int64
 		for _, wr := range sends {
 			if at := verbs.Address(wr.Buf); at < on.to.Load() && at+uint64(len(wr.Buf)) > on.from.Load() {
 				on.inPlace.Add(uint64(len(wr.Buf)))
 			}
-			if size := int64(len(wr.Buf)); wr.Op == verbs.OpRead && size > 1 { // a smaller one only confirms
+			if size := int64(len(wr.Buf)); wr.Op == verbs.OpRead && size > confirming {
 				moves = 1
 				on.reads.Add(size)
 			} else if wr.Op == verbs.OpWrite {
