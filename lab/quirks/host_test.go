@@ -36,7 +36,7 @@ func TestMissingPartIsNamedAndMayComeLater(t *testing.T) {
 			must(t, syscall.Mount(cover, c.path, "", syscall.MS_BIND, ""))
 			_, err := listen("rdma", near, conn.Config{})
 			wantWords(t, err, c.want)
-			must(t, syscall.Unmount(c.path, 0))
+			must(t, syscall.Unmount(c.path, syscall.MNT_DETACH)) // the library may be having a look just now
 			connect(t, "rdma", "", near+serve(t, "rdma", near, conn.Config{}), conn.Config{})
 		})
 	}
