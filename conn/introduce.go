@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"syscall"
@@ -82,18 +83,26 @@ func (c *connection) announce(ctx context.Context, sidePort uint16) error {
 	return explainSilence(err, to)
 }
 
-// isHeldBack asks whether the listener waits for a join. A no is remembered, as failures are.
+// isHeldBack asks whether the listener waits for a join. A no is remembered, as failures are. Each
+// question takes descriptors, so the many that fall due together take turns.
 func (c *connection) isHeldBack() bool {
 	r := c.besideRoute()
 	r.looks = true
-	return r.try(byQuestion, func() error {
-		ctx, cancel := stepContext(context.Background(), byTraffic)
-		defer cancel()
-		if errors.Is(c.announce(ctx, 0), setup.Expected) {
-			return nil
+	for !c.closed.Load() && c.admits(RDMA) == nil {
+		err := r.try(byTraffic, func() error {
+			ctx, cancel := stepContext(context.Background(), byTraffic)
+			defer cancel()
+			if errors.Is(c.announce(ctx, 0), setup.Expected) {
+				return nil
+			}
+			return errors.New("it does not")
+		})
+		if !errors.Is(err, errCrowded) {
+			return err == nil
 		}
-		return errors.New("it does not")
-	}) == nil
+		time.Sleep(rand.N(firstPause))
+	}
+	return false
 }
 
 func (c *connection) introduce(ctx context.Context) (offer wire.Offer, err error) {
