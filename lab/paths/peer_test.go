@@ -71,7 +71,7 @@ func TestIdleAfterBulkCostsLittle(t *testing.T) {
 	}
 	testenv.Eventually(t, func() error {
 		for _, end := range ends {
-			if pinned := end.Stats().RegisteredBytes; pinned > 48<<10 {
+			if pinned := end.Stats().RegisteredBytes; pinned > 96<<10 { // its 20 small buffers, and no large one
 				return fmt.Errorf("an end has %d bytes pinned", pinned)
 			}
 		}
