@@ -261,6 +261,13 @@ func inTurn(t *testing.T, stacks []stack, test func(*testing.T, stack)) {
 // alone begins a test that is not parallel. It leaves the VM's leaks to TestMain, because each
 // check there starts six processes.
 func alone(t *testing.T) {
+	// An earlier test's server may still be closing its ends, which would show in this one's counts.
+	testenv.Eventually(t, func() error {
+		if open := conn.Connections(); len(open) > 0 {
+			return fmt.Errorf("an earlier test has left connections open: %+v", open)
+		}
+		return nil
+	})
 	conn.ForgetFailures()
 	if !testenv.InVM() {
 		testenv.CheckLeaks(t)
