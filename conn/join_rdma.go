@@ -143,7 +143,7 @@ func explainSilence(err error, to netip.AddrPort) error {
 
 // A server has one or two periods of lookClock to send its first byte, before it is asked whether it
 // waits for a join. A timer for each dial would wake a thread each time.
-var lookClock = coarse.Every(250 * time.Millisecond)
+var lookClock = coarse.New(250 * time.Millisecond)
 
 // scheduleLook is for a listener that demands RDMA. It holds the connection back until that has
 // joined. It says so only to a dialer that has greeted, whose program may not be reading.

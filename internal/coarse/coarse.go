@@ -7,7 +7,8 @@ import (
 	"time"
 )
 
-// A Clock has one period. It runs only while a Timer is started on it.
+// A Clock has one period. It stops when a period has ended with no Timer started. Stopping any
+// sooner would cost each short connection a timer of Go's, and with that the wake-up of a thread.
 type Clock struct {
 	period time.Duration
 
@@ -15,23 +16,11 @@ type Clock struct {
 	mu         sync.Mutex
 	due, spare []*Timer
 	timer      *time.Timer
+	running    bool
 }
 
-// clocks holds the clocks that are in use, by period.
-var clocks sync.Map
-
-// New returns a clock that only the caller has. Unlike a shared one, it can live in a
-// bubble of package testing/synctest.
+// New returns a clock that is not running.
 func New(period time.Duration) *Clock { return &Clock{period: period} }
-
-// Every returns a clock with the given period, which others may share.
-func Every(period time.Duration) *Clock {
-	c, ok := clocks.Load(period)
-	if !ok {
-		c, _ = clocks.LoadOrStore(period, &Clock{period: period})
-	}
-	return c.(*Clock)
-}
 
 // A Timer is one user's place on a clock. The user serialises its methods.
 type Timer struct {
@@ -59,12 +48,13 @@ func (t *Timer) Start(c *Clock) {
 	c.due = append(c.due, t)
 	t.position = len(c.due)
 	switch {
-	case len(c.due) > 1:
+	case c.running:
 	case c.timer == nil:
 		c.timer = time.AfterFunc(c.period, c.fire)
 	default:
 		c.timer.Reset(c.period)
 	}
+	c.running = true
 }
 
 // Stop cancels the call, so that the clock no longer keeps the timer's user in memory.
@@ -81,16 +71,12 @@ func (t *Timer) Stop() {
 		c.due[t.position-1], moved.position = moved, t.position
 		c.due[last], c.due, t.position = nil, c.due[:last], 0
 	}
-	if len(c.due) == 0 && c.timer != nil {
-		c.timer.Stop()
-		clocks.CompareAndDelete(c.period, c) // it still works for those who hold it
-	}
 }
 
 func (c *Clock) fire() {
 	c.mu.Lock()
 	due := c.due
-	c.due, c.spare = c.spare, nil
+	c.due, c.spare, c.running = c.spare, nil, false
 	for _, t := range due {
 		t.position = 0
 	}

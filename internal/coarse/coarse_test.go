@@ -10,7 +10,7 @@ import (
 func TestTimersShareOneCallAndCanBeStopped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const period = time.Hour
-		clock, timers := Every(period), make([]Timer, 4)
+		clock, timers := New(period), make([]Timer, 4)
 		var called []int
 		for i := range timers {
 			timers[i].Func = func() { called = append(called, i) }
@@ -29,8 +29,15 @@ func TestTimersShareOneCallAndCanBeStopped(t *testing.T) {
 
 		timers[1].Start(clock)
 		timers[1].Stop()
-		if _, kept := clocks.Load(period); kept || clock.timer.Stop() {
-			t.Error("a clock that nobody uses is kept, or still runs")
+		time.Sleep(period / 2)
+		timers[3].Start(clock)
+		time.Sleep(period / 2)
+		synctest.Wait()
+		if !slices.Equal(called, []int{1, 2, 3}) {
+			t.Errorf("a period after a start that was taken back, %v were called", called)
+		}
+		if clock.timer.Stop() {
+			t.Error("a clock that nobody uses still runs")
 		}
 	})
 }

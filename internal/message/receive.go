@@ -104,7 +104,7 @@ type lookout struct {
 	queued uint32
 }
 
-var lookoutClock = coarse.Every(50 * time.Millisecond)
+var lookoutClock = coarse.New(50 * time.Millisecond)
 
 func (c *Conn) startLookout() {
 	if l := &c.lookout; !l.on && !c.closed && c.err == nil {

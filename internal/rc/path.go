@@ -26,7 +26,7 @@ const (
 	trimTicks   = 2
 )
 
-var tickClock = coarse.Every(tickPeriod)
+var tickClock = coarse.New(tickPeriod)
 
 // A Path is one end of a queue pair. It implements path.Path.
 //

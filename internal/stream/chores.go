@@ -23,8 +23,8 @@ const (
 )
 
 var (
-	trimClock = coarse.Every(500 * time.Millisecond)
-	beatClock = coarse.Every(time.Second)
+	trimClock = coarse.New(500 * time.Millisecond)
+	beatClock = coarse.New(time.Second)
 )
 
 // chores are what others have left for the writer. The Conn's mu guards them.
