@@ -24,9 +24,8 @@ import (
 
 // An admitter is the listener's part of a connection.
 type admitter struct {
-	// answering says that a goroutine answers an Ask, and volunteered that the last offer went
-	// unasked, and may cross one. The connection's mu guards them.
-	answering, volunteered bool
+	// answering says that a goroutine answers an Ask. The connection's mu guards it.
+	answering bool
 	// admitting counts the RDMA paths that have been admitted, and neither installed nor given up.
 	admitting atomic.Int32
 	// The listener's mu guards these. id is valid if named. held, if not nil, ends a connection
@@ -198,11 +197,8 @@ func (o *observer) Greeted(g wire.Greeting) error {
 	c.listener.name(c, g.Secret)
 	if c.demands() { // the program will not write before the dialer has joined
 		o.Asked()
-		c.mu.Lock()
-		c.volunteered = true
-		c.mu.Unlock()
 	} else {
-		c.stream.Offer(c.nextOffer(false))
+		c.sendOffer(c.listener.offer(false))
 	}
 	return nil
 }
@@ -211,46 +207,39 @@ func (o *observer) Asked() {
 	c := (*connection)(o)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// A second offer would stay unread, and so make a reset of the dialer's exit.
-	crossed := c.volunteered
-	c.volunteered = false
-	if c.listener == nil || c.answering || crossed {
+	if c.listener == nil || c.answering {
 		return
 	}
 	c.answering = true
 	go func() {
 		ctx, cancel := context.WithTimeout(context.Background(), stepLimit)
 		defer cancel()
-		offer := c.nextOffer(true)
+		c.sendOffer(c.listener.offer(true))
 		c.mu.Lock()
 		c.answering = false
 		c.mu.Unlock()
-		c.stream.Answer(ctx, offer)
+		c.stream.Answer(ctx)
 	}()
 }
 
-// nextOffer returns where the listener takes paths now. With wait, it may wait for the devices.
-func (c *connection) nextOffer(wait bool) wire.Offer {
-	offer := c.listener.offer(wait)
+// sendOffer has an offer go with the program's next Write, if it tells the dialer anything new. One
+// that did not might stay unread, and so make a reset of the dialer's exit.
+func (c *connection) sendOffer(offer wire.Offer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.offer = &offer
-	return offer
+	if last := c.offer; last == nil || offer.Closed != last.Closed || !slices.Equal(offer.RDMA, last.RDMA) || offer.Final() && !last.Final() {
+		c.offer = &offer
+		c.stream.Offer(offer)
+	}
 }
 
 // refreshOffer tells the dialer of a busy connection on TCP if its last offer is out of date.
 func (c *connection) refreshOffer() {
 	c.mu.Lock()
-	last := c.offer
+	offered := c.offer != nil
 	c.mu.Unlock()
-	if last == nil {
-		return
-	}
-	if offer := c.nextOffer(false); offer.Closed != last.Closed || !slices.Equal(offer.RDMA, last.RDMA) {
-		c.mu.Lock()
-		c.volunteered = false
-		c.mu.Unlock()
-		c.stream.Offer(offer)
+	if offered {
+		c.sendOffer(c.listener.offer(false))
 	}
 }
 

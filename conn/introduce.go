@@ -286,6 +286,10 @@ func (c *connection) meet(ctx context.Context, side *net.TCPConn) setup.Refusal 
 		return setup.Busy
 	}
 	c.listener.name(c, g.Secret)
-	_ = writeVerdict(side, 0, c.nextOffer(true).Append(nil)) // the dialer may be gone
+	offer := c.listener.offer(true)
+	c.mu.Lock()
+	c.offer = &offer
+	c.mu.Unlock()
+	_ = writeVerdict(side, 0, offer.Append(nil)) // the dialer may be gone
 	return 0
 }

@@ -61,8 +61,6 @@ type joiner struct {
 	lookTimer         *coarse.Timer
 	// proposed is the secret, until the listener has taken it.
 	proposed wire.Secret
-	// offers counts those that have come.
-	offers int
 }
 
 type join struct {
@@ -273,7 +271,6 @@ func (o *observer) Offered(offer wire.Offer) {
 		offer.RDMA = o.offer.RDMA
 	}
 	o.offer = &offer
-	o.offers++
 	if offer.Demands && o.listener == nil && o.join == nil && !o.info.Tied {
 		go (*connection)(o).startJoin(byQuestion)
 	}
@@ -297,24 +294,20 @@ func (c *connection) offerFor(ctx context.Context, why motive, a *asking) (wire.
 	return a.offer, a.err
 }
 
-// awaitOffer asks for one if there is none yet, or if the last was an early one with no address.
+// awaitOffer asks for a final one, unless that has come.
 func (c *connection) awaitOffer(ctx context.Context, why motive) (offer wire.Offer, err error) {
-	seen := 0
 	has := func() bool {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.offer != nil {
 			offer = *c.offer
 		}
-		return c.offers > seen
+		return c.offer != nil && offer.Final()
 	}
 	c.stream.Pump()
-	if has() && (len(offer.RDMA) > 0 || !offer.Early) {
+	if has() {
 		return offer, nil
 	}
-	c.mu.Lock()
-	seen = c.offers
-	c.mu.Unlock()
 	ctx, cancel := stepContext(ctx, why)
 	defer cancel()
 	c.stream.Ask()

@@ -420,10 +420,9 @@ func (c *Conn) Offer(offer wire.Offer) {
 	c.assign(false)
 }
 
-// Answer is Offer for a dialer that has asked. It sends the offer by itself once all of the
+// Answer is for a dialer that has asked. It sends an offer that is waiting by itself, once all of the
 // dialer's bytes have arrived, since one that has closed meanwhile would answer with a reset.
-func (c *Conn) Answer(ctx context.Context, offer wire.Offer) {
-	c.Offer(offer)
+func (c *Conn) Answer(ctx context.Context) {
 	if c.Await(ctx, func() bool { return c.out.news.Load()&newsChores == 0 || c.sock.Idle() }) == nil {
 		c.mu.Lock()
 		defer c.mu.Unlock()

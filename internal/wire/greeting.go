@@ -102,6 +102,9 @@ type Offer struct {
 	RDMA []netip.AddrPort
 }
 
+// Final reports false for an early offer with no address, where asking may bring some.
+func (o Offer) Final() bool { return !o.Early || len(o.RDMA) > 0 }
+
 const (
 	offerHeadSize = 12
 	// MaxOfferSize is the size of an Offer with MaxAddrs addresses.
