@@ -31,9 +31,9 @@ var (
 type chores struct {
 	// greeted says that raw output ends with the marker, and not with a mark.
 	greeted bool
-	// offer and ask are records to send, and offered says that an offer has gone.
-	offer        []byte
-	ask, offered bool
+	// offer and ask are records to send. offered says that an offer has gone, and asked that ask has ever been set.
+	offer               []byte
+	ask, offered, asked bool
 	// urgent says that they must not wait for the program's next Write.
 	urgent bool
 	beat   bool
@@ -408,7 +408,7 @@ func (c *Conn) whyEnded() error {
 func (c *Conn) Ask() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.chores.ask = true
+	c.chores.ask, c.chores.asked = true, true
 	c.assign(true)
 }
 

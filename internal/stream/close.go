@@ -166,7 +166,11 @@ func (c *Conn) Close() error {
 		d = pause(d)
 	}
 	// As on TCP, the peer learns by a reset that some of its bytes were never read.
-	unread := c.hasUnread()
+	plain := c.awaitsNoRecord()
+	unread := len(r.ahead)+len(c.sock.Buffered()) > 0
+	if !plain || c.forgives {
+		unread = c.hasUnread()
+	}
 	var err error
 	if linger != 0 {
 		err = c.finish(linger, !unread)
@@ -174,7 +178,7 @@ func (c *Conn) Close() error {
 	switch {
 	case unread:
 		_ = c.sock.TCP.SetLinger(0)
-	case linger != 0 && err == nil && r.end == nil:
+	case !plain && linger != 0 && err == nil && r.end == nil:
 		// The end goes first, or a record that arrives just now would put a reset in its place.
 		drained := w.offset == 0 || c.sock.Drained()
 		_ = c.sock.TCP.CloseWrite()
@@ -187,6 +191,14 @@ func (c *Conn) Close() error {
 		err = socket.Cause(closeErr)
 	}
 	return err
+}
+
+// awaitsNoRecord reports whether any further input would have bytes of the peer's program. The kernel's
+// close is then right as it is, which spares a short connection three system calls and a wake-up.
+func (c *Conn) awaitsNoRecord() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.in.coding == raw && !c.introduced || c.in.offered && !c.chores.asked && c.bell.Load() == nil
 }
 
 // hasUnread also handles the records that have arrived, which the kernel would take for unread bytes.

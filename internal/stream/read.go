@@ -36,6 +36,8 @@ type reader struct {
 	// input says that TCP may have a record, and instant that the path which the last Moved
 	// meant is Instant.
 	input, instant bool
+	// offered says that an offer has come.
+	offered bool
 	// end is how TCP's input has ended, and err the error of every later Read.
 	end, err error
 	// grace ends a path whose peer has gone with no last word.

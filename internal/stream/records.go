@@ -228,6 +228,7 @@ func (c *Conn) recordArrived(h wire.Header, payload []byte) error {
 		if err != nil {
 			return err
 		}
+		r.offered = true
 		c.observer.Offered(offer)
 	}
 	return nil
