@@ -119,7 +119,7 @@ func (l *listener) takeOne() error {
 // adopt needs mu.
 func (l *listener) adopt(tcp *net.TCPConn) *connection {
 	c := newConnection(tcp, l.settings, l)
-	l.conns[c.ends] = c
+	l.conns[c.ends()] = c
 	if l.greets || l.demands() {
 		c.stream.ExpectGreeting()
 		l.young = append(l.young, c)
@@ -209,7 +209,7 @@ func (l *listener) name(c *connection, secret wire.Secret) {
 	id := secret.ID()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.conns[c.ends] == c {
+	if l.conns[c.ends()] == c {
 		c.id, c.named, l.names[id] = id, true, c
 	}
 }
@@ -217,8 +217,8 @@ func (l *listener) name(c *connection, secret wire.Secret) {
 func (l *listener) forget(c *connection) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.conns[c.ends] == c {
-		delete(l.conns, c.ends)
+	if l.conns[c.ends()] == c {
+		delete(l.conns, c.ends())
 	}
 	if c.named && l.names[c.id] == c {
 		delete(l.names, c.id)

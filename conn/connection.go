@@ -23,7 +23,6 @@ type connection struct {
 	stream stream.Conn
 	*settings
 	local, remote net.Addr
-	ends          ends
 	// listener is nil at the dialer.
 	listener *listener
 	// onTCP says that it has lost its path, for those who may not take mu.
@@ -54,6 +53,14 @@ type connection struct {
 // ends are the addresses of a TCP connection, with no zones.
 type ends struct{ dialer, listener netip.AddrPort }
 
+func (c *connection) ends() ends {
+	local, remote := unzoned(addrPortOf(c.local)), unzoned(addrPortOf(c.remote))
+	if c.listener != nil {
+		return ends{remote, local}
+	}
+	return ends{local, remote}
+}
+
 func addrPortOf(addr net.Addr) netip.AddrPort {
 	tcp, _ := addr.(*net.TCPAddr) // which is nil for a socket that has lost its address
 	ap := tcp.AddrPort()
@@ -66,10 +73,6 @@ func unzoned(addr netip.AddrPort) netip.AddrPort {
 
 func newConnection(tcp *net.TCPConn, s *settings, l *listener) *connection {
 	c := &connection{settings: s, listener: l, local: tcp.LocalAddr(), remote: tcp.RemoteAddr(), account: account{transport: TCP}, info: Info{Path: TCP}, peerUID: -1}
-	c.ends = ends{unzoned(addrPortOf(c.local)), unzoned(addrPortOf(c.remote))}
-	if l != nil {
-		c.ends = ends{c.ends.listener, c.ends.dialer}
-	}
 	s.configure(tcp)
 	c.stream.Init(tcp, &s.stream, (*observer)(c))
 	c.enrol()

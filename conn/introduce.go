@@ -73,7 +73,7 @@ func (c *connection) announce(ctx context.Context, sidePort uint16) error {
 	cfg, to := c.setupConfig(), addrPortOf(c.remote)
 	cfg.NoIWARP = true
 	cfg.Claim = func(_, _ netip.AddrPort) setup.Claim {
-		return setup.Claim{Port: c.ends.dialer.Port(), SidePort: sidePort}
+		return setup.Claim{Port: c.ends().dialer.Port(), SidePort: sidePort}
 	}
 	p, err := setup.Dial(ctx, source(addrPortOf(c.local).Addr()), to, cfg)
 	if err == nil {
@@ -131,7 +131,7 @@ func (c *connection) introduce(ctx context.Context) (offer wire.Offer, err error
 		return offer, err
 	}
 	greeting := wire.Greeting{Messages: c.backend.Messages, Secret: secret}.Append(nil)
-	if _, err := side.Write(wire.AppendAddr(wire.AppendAddr(greeting, c.ends.dialer), c.ends.listener)); err != nil {
+	if _, err := side.Write(wire.AppendAddr(wire.AppendAddr(greeting, c.ends().dialer), c.ends().listener)); err != nil {
 		return offer, errOtherServer
 	}
 	if _, err := readVerdict(side); err != nil {
@@ -147,7 +147,7 @@ func (c *connection) introduce(ctx context.Context) (offer wire.Offer, err error
 
 // callAside announces a port, and connects from it.
 func (c *connection) callAside(ctx context.Context) (*net.TCPConn, error) {
-	port, release, err := socket.ReservePort(c.ends.dialer.Addr().Is4())
+	port, release, err := socket.ReservePort(c.ends().dialer.Addr().Is4())
 	if err != nil {
 		return nil, err
 	}
@@ -276,7 +276,7 @@ func (c *connection) meet(ctx context.Context, side *net.TCPConn) setup.Refusal 
 	}
 	g, _, err := wire.ParseGreeting(b)
 	switch addrs := wire.ParseAddrs(b[wire.GreetingSize:]); {
-	case err != nil || c.ends != ends{addrs[0], addrs[1]}:
+	case err != nil || c.ends() != ends{addrs[0], addrs[1]}:
 		return setup.Unknown
 	case g.Messages != c.backend.Messages:
 		return setup.OtherKind

@@ -34,7 +34,7 @@ func (c *connection) joinSHM(ctx context.Context, why motive, asked *asking) err
 	}
 	err = errElsewhere
 	if local {
-		err = route{transport: SHM, to: c.ends.listener}.try(why, func() error { return c.callDesks(ctx, why) })
+		err = route{transport: SHM, to: c.ends().listener}.try(why, func() error { return c.callDesks(ctx, why) })
 	}
 	if err == nil || !greeted || errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, setup.ErrRefusedBySluice) && !errors.Is(err, setup.Unknown) && !errors.Is(err, setup.OtherUser) {
 		return err
@@ -66,18 +66,18 @@ func refusedBy(r setup.Refusal) error {
 
 // callDesks tries each desk for the listener's port whose user has the other socket.
 func (c *connection) callDesks(ctx context.Context, why motive) error {
-	request := desk.Request{Verb: desk.Introduce, Dialer: c.ends.dialer, Listener: c.ends.listener}
+	request := desk.Request{Verb: desk.Introduce, Dialer: c.ends().dialer, Listener: c.ends().listener}
 	if _, greeted, _ := c.stream.Secret(); greeted {
 		request.Verb = desk.Join
 	}
 	failure := desk.ErrNobody
-	for call, err := range desk.Calls(wire.Listener, c.ends.listener.Port(), 0, desk.Slots-1) {
+	for call, err := range desk.Calls(wire.Listener, c.ends().listener.Port(), 0, desk.Slots-1) {
 		if err != nil {
 			return err
 		}
-		uid, err := ownerIs(call.UID, c.ends.listener, c.ends.dialer)
+		uid, err := ownerIs(call.UID, c.ends().listener, c.ends().dialer)
 		if errors.Is(err, syscall.EACCES) && c.hasAccepted(ctx, call.Slot) {
-			uid, err = ownerIs(call.UID, c.ends.listener, c.ends.dialer)
+			uid, err = ownerIs(call.UID, c.ends().listener, c.ends().dialer)
 		}
 		if err == nil {
 			err = c.shareMemory(ctx, why, call, request, uid)
@@ -95,9 +95,9 @@ func (c *connection) callDesks(ctx context.Context, why motive) error {
 func (c *connection) hasAccepted(ctx context.Context, slot int) bool {
 	ctx, cancel := context.WithTimeout(ctx, findWait)
 	defer cancel()
-	for call, err := range desk.Calls(wire.Listener, c.ends.listener.Port(), slot, slot) {
+	for call, err := range desk.Calls(wire.Listener, c.ends().listener.Port(), slot, slot) {
 		if err == nil {
-			answer, err := call.Ask(ctx, desk.Request{Verb: desk.Find, Dialer: c.ends.dialer, Listener: c.ends.listener})
+			answer, err := call.Ask(ctx, desk.Request{Verb: desk.Find, Dialer: c.ends().dialer, Listener: c.ends().listener})
 			return err == nil && answer.Refusal == 0
 		}
 	}

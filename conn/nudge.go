@@ -73,7 +73,7 @@ func (v *visit) arrive(c *connection) {
 	defer dialerDesks.mu.Unlock()
 	c.desk = v.at
 	if c.desk != nil {
-		c.desk.conns[c.ends] = c
+		c.desk.conns[c.ends()] = c
 	}
 }
 
@@ -93,8 +93,8 @@ func (d *dialerDesk) forget(c *connection) {
 	}
 	dialerDesks.mu.Lock()
 	defer dialerDesks.mu.Unlock()
-	if d.conns[c.ends] == c {
-		delete(d.conns, c.ends)
+	if d.conns[c.ends()] == c {
+		delete(d.conns, c.ends())
 	}
 	if len(d.conns) == 0 && d.resting {
 		d.resting = false
@@ -150,14 +150,14 @@ func (c *connection) nudge(ctx context.Context) {
 	if c.allowed == only(TCP) || !hostaddr.IsLocal(addrPortOf(c.remote).Addr()) {
 		return
 	}
-	for call, err := range desk.Calls(wire.Dialer, c.ends.listener.Port(), 0, desk.Slots-1) {
+	for call, err := range desk.Calls(wire.Dialer, c.ends().listener.Port(), 0, desk.Slots-1) {
 		if err != nil {
 			return
 		}
-		if _, err := ownerIs(call.UID, c.ends.dialer, c.ends.listener); err != nil && call.UID >= 0 {
+		if _, err := ownerIs(call.UID, c.ends().dialer, c.ends().listener); err != nil && call.UID >= 0 {
 			continue
 		}
-		if answer, err := call.Ask(ctx, desk.Request{Verb: desk.Nudge, Dialer: c.ends.dialer, Listener: c.ends.listener}); err == nil && answer.Refusal == 0 {
+		if answer, err := call.Ask(ctx, desk.Request{Verb: desk.Nudge, Dialer: c.ends().dialer, Listener: c.ends().listener}); err == nil && answer.Refusal == 0 {
 			return
 		}
 	}
