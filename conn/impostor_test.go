@@ -265,7 +265,7 @@ func greet(t *testing.T, l net.Listener, secret wire.Secret) wire.Offer {
 		b = make([]byte, h.Size)
 		noError(t, errors.Join(err, errorOf(io.ReadFull(c, b))))
 		offer, err := wire.ParseOffer(b)
-		if noError(t, err); !offer.Early {
+		if noError(t, err); offer.Final() {
 			return offer
 		}
 	}
