@@ -24,18 +24,19 @@ import (
 
 // An admitter is the listener's part of a connection.
 type admitter struct {
-	// answering says that a goroutine answers an Ask. The connection's mu guards it.
-	answering bool
 	// admitting counts the RDMA paths that have been admitted, and neither installed nor given up.
 	admitting atomic.Int32
-	// The listener's mu guards these. id is valid if named. held, if not nil, ends a connection
-	// that is kept from Accept until it has a path.
-	id    wire.ID
-	named bool
-	held  *time.Timer
-	// counted is the transport under which Accept has counted it, or zero before that. joinedBy is
-	// that of its first path.
+	// answering says that a goroutine answers an Ask. The connection's mu guards it.
+	answering bool
+
+	// The listener's mu guards the rest. counted is the transport under which Accept has counted it, or
+	// zero before that. joinedBy is that of its first path.
 	counted, joinedBy Transport
+	// id is valid if named.
+	named bool
+	id    wire.ID
+	// held, if not nil, ends a connection that is kept from Accept until it has a path.
+	held *time.Timer
 }
 
 // refusal says why the connection can have no path of t now, or returns zero.
@@ -229,7 +230,7 @@ func (c *connection) sendOffer(offer wire.Offer) {
 	defer c.mu.Unlock()
 	if last := c.offer; last == nil || offer.Closed != last.Closed || !slices.Equal(offer.RDMA, last.RDMA) || offer.Final() && !last.Final() {
 		c.offer = &offer
-		c.stream.Offer(offer)
+		c.stream.Offer(c.offer)
 	}
 }
 

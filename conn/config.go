@@ -103,8 +103,11 @@ type settings struct {
 	queues     link.Config
 	backend    backend.Set
 	fabric     verbs.Options
-	// wary is as in setup.Config. A listener takes the dialer's word.
-	wary bool
+
+	// These are for a dial. hook is the program's Control, and bound says that it has set LocalAddr.
+	// wary is as in setup.Config. A listener takes the dialer's word for that.
+	hook        control
+	bound, wary bool
 }
 
 // demands reports whether a connection is made only on a fast path.

@@ -36,14 +36,14 @@ type connection struct {
 	info      Info
 	fallbacks []Fallback
 	peerUID   int
-	// asked says that the program has had an answer about the transport.
-	asked bool
 	// leaving is the end of a path that has not been reported, as it may be the peer's close.
 	leaving error
 	// holding counts the descriptors of its path.
 	holding int64
 	// epoch is that of the last request for an RDMA path, so that none is taken twice.
 	epoch uint32
+	// asked says that the program has had an answer about the transport.
+	asked bool
 	// offer is the last that the listener has made.
 	offer *wire.Offer
 	joiner

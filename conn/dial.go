@@ -66,7 +66,6 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Err: err}
 	}
-	s.wary = !backend.Trusts(ctx)
 	start := time.Now()
 	c, err := s.connect(ctx, tcpDialer, address)
 	if err != nil {
@@ -102,6 +101,7 @@ func (d *Dialer) deadline(start time.Time) time.Time {
 // connect is all that a dial does as a rule: no fast path costs anything before it is needed.
 func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*connection, error) {
 	fast, hook := runtime.GOOS == "linux" && s.allowed != only(TCP), controlOf(&d)
+	s.hook, s.bound, s.wary = hook.withValues(ctx), d.LocalAddr != nil, !backend.Trusts(ctx)
 	var visit visit
 	defer visit.end()
 	if fast {
@@ -115,7 +115,6 @@ func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*
 		return nil, err
 	}
 	c := newConnection(tcp.(*net.TCPConn), s, nil)
-	c.hook, c.bound = hook.withValues(ctx), d.LocalAddr != nil
 	makeRoom(c.stream.Socket().FD())
 	if fast && s.greets {
 		_ = c.stream.Greet(wire.Greeting{Messages: s.backend.Messages, Secret: wire.NewSecret()}) // the program's first call finds a failure

@@ -44,9 +44,6 @@ const (
 
 // A joiner is the dialer's part of a connection, whose mu guards it.
 type joiner struct {
-	// These never change. hook is the program's Control, and bound says that it has set LocalAddr.
-	hook  control
-	bound bool
 	// desk, if not nil, is where a listener on this host can ask for a join.
 	desk *dialerDesk
 	// demandBy is set before a dial demands a path, to when that gives up. These times are those of poller.Now.
@@ -59,8 +56,8 @@ type joiner struct {
 	pause             time.Duration
 	timer             *time.Timer
 	lookTimer         *coarse.Timer
-	// proposed is the secret, until the listener has taken it.
-	proposed wire.Secret
+	// proposed, if not nil, is the secret until the listener has taken it.
+	proposed *wire.Secret
 }
 
 type join struct {

@@ -161,8 +161,8 @@ func (c *connection) secret() wire.Secret {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.proposed == (wire.Secret{}) {
-		c.proposed = wire.NewSecret()
+	if c.proposed == nil {
+		c.proposed = new(wire.NewSecret())
 	}
-	return c.proposed
+	return *c.proposed
 }

@@ -131,9 +131,9 @@ func openConnections() (open []*connection) {
 // Changing it takes the connection's lock, and banking.
 type account struct {
 	transport Transport
+	retired   bool
 	// banked is nil until there is some, as it stays for most.
-	banked  *Stats
-	retired bool
+	banked *Stats
 }
 
 func (c *connection) enrol() {

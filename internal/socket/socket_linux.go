@@ -302,24 +302,19 @@ func maxSendBuffer() int { return int(limits.Number("/proc/sys/net/core/wmem_max
 
 // A Watch calls a function when a socket has news, with no goroutine of its own. The zero
 // value watches nothing. It must be set to nothing before the socket is closed.
-type Watch struct {
-	watch fdwatch.Watch
-	on    bool
-}
+type Watch struct{ watch fdwatch.Watch }
 
 // Set has f told of each burst of input, of the end of the input, or of neither.
 func (w *Watch) Set(s *Socket, input, end bool, f func(hangup bool)) (err error) {
 	if !input && !end {
 		w.watch.Stop()
-		w.on = false
 		return nil
 	}
-	if !w.on {
+	if w.watch == (fdwatch.Watch{}) {
 		w.watch, err = fdwatch.Start(s.fd, f)
 		if err != nil {
 			return err
 		}
-		w.on = true
 	}
 	return w.watch.SetInput(input)
 }

@@ -29,18 +29,18 @@ var (
 
 // chores are what others have left for the writer. The Conn's mu guards them.
 type chores struct {
-	// greeted says that raw output ends with the marker, and not with a mark.
-	greeted bool
 	// offer and ask are records to send. offered says that an offer has gone, and asked that ask has ever been set.
-	offer               []byte
+	offer               *wire.Offer
 	ask, offered, asked bool
 	// urgent says that they must not wait for the program's next Write.
 	urgent bool
 	beat   bool
+	// greeted says that raw output ends with the marker, and not with a mark.
+	greeted bool
 	// expecting says that the peer's raw output ends with a mark, and marked that it has come.
-	// invited is when the peer was told to send it at once.
+	// Close waits for it until invitedUntil, by poller.Now, if the peer has been told to send it at once.
 	expecting, marked bool
-	invited           time.Time
+	invitedUntil      time.Duration
 }
 
 // tendOutput acts on the news that do not stay. writing says that the program's bytes follow.
@@ -163,7 +163,8 @@ func (c *Conn) doChores(writing bool) {
 		w.pending = wire.Header{Kind: wire.Ask}.Append(w.pending)
 	}
 	if due.offer != nil && !w.finished {
-		w.pending = append(wire.Header{Kind: wire.Offered, Size: len(due.offer)}.Append(w.pending), due.offer...)
+		offer := due.offer.Append(make([]byte, 0, wire.MaxOfferSize))
+		w.pending = append(wire.Header{Kind: wire.Offered, Size: len(offer)}.Append(w.pending), offer...)
 		_ = c.setWatch(forDialer, false) // which can fail only to start a watch
 		c.chores.offered = true
 	}
@@ -361,7 +362,7 @@ func (c *Conn) SendMark() {
 // owner of the other socket can send one, whatever bytes it can be made to send.
 func (c *Conn) AwaitMark(ctx context.Context, invite func() error) error {
 	c.mu.Lock()
-	c.chores.invited = time.Now()
+	c.chores.invitedUntil = poller.Now() + invitedWait
 	c.mu.Unlock()
 	if err := invite(); err != nil {
 		return err
@@ -412,11 +413,11 @@ func (c *Conn) Ask() {
 	c.assign(true)
 }
 
-// Offer has an offer go with the program's next Write.
-func (c *Conn) Offer(offer wire.Offer) {
+// Offer has an offer, which must not change, go with the program's next Write.
+func (c *Conn) Offer(offer *wire.Offer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.chores.offer = offer.Append(nil)
+	c.chores.offer = offer
 	c.assign(false)
 }
 

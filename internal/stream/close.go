@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/path"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -141,7 +142,7 @@ func (c *Conn) Close() error {
 		return net.ErrClosed
 	}
 	c.closed = true
-	managed, linger, invited := c.managed, c.linger, c.chores.invited
+	managed, linger, invitedUntil := c.managed, c.linger, c.chores.invitedUntil
 	_ = c.setWatch(c.watched, false) // which can fail only to start a watch
 	c.inputEnded()
 	for _, s := range c.sides() {
@@ -162,7 +163,7 @@ func (c *Conn) Close() error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	defer c.dropPaths()
-	for d := time.Duration(0); time.Since(invited) < invitedWait && !c.hasUnread() && r.coding != framed; {
+	for d := time.Duration(0); poller.Now() < invitedUntil && !c.hasUnread() && r.coding != framed; {
 		d = pause(d)
 	}
 	// As on TCP, the peer learns by a reset that some of its bytes were never read.

@@ -58,30 +58,30 @@ type Conn struct {
 
 	cfg      *Config
 	observer Observer
-	forgives bool
 	// bell is that of the latest path, and unsure says that the client may yet greet.
-	bell   atomic.Pointer[poller.Bell]
-	unsure atomic.Bool
+	bell     atomic.Pointer[poller.Bell]
+	unsure   atomic.Bool
+	forgives bool
 
 	// mu guards the fields below, and those of a side that say so. It is taken after a side's lock.
 	mu     sync.Mutex
 	closed bool
 	// managed says that TCP may come to carry records, and pinned that it never will.
 	managed, pinned bool
-	secret          wire.Secret
 	introduced      bool
-	chores          chores
+	// ended says that the observer has been told of the end of path.
+	ended   bool
+	watched watchReason
+	secret  wire.Secret
+	chores  chores
 	// path is set while a side holds it, and holders counts those.
 	path    path.Path
 	holders int
-	// ended says that the observer has been told of that path's end.
-	ended  bool
-	past   path.Counters
-	linger time.Duration
+	past    path.Counters
+	linger  time.Duration
 
-	watch   socket.Watch
-	watched watchReason
-	onEnd   func()
+	watch socket.Watch
+	onEnd func()
 }
 
 // A side is what reading and writing have in common.
@@ -91,6 +91,8 @@ type side struct {
 	mu release.Mutex
 	// news is all that a call has to check before it may use the fast path.
 	news atomic.Uint32
+	// moved says that the next bytes go by the path.
+	moved bool
 	// offset is that of the next byte to take from, or give to, a path or TCP.
 	offset uint64
 	// count is the number of bytes that the program has read or written.
@@ -98,18 +100,15 @@ type side struct {
 
 	path   path.Path
 	traits path.Traits
-	// moved says that the next bytes go by the path.
-	moved bool
 	// waiter comes with the first path.
 	waiter  *poller.Waiter
 	traffic traffic
 
-	// The Conn's mu guards these. next is a path that the side has yet to take up, and kicked says
-	// that the socket's deadline is not the program's.
-	next     path.Path
-	kicked   bool
-	deadline time.Time
-	timer    *time.Timer
+	// The Conn's mu guards these. behind says that the side has yet to take up the Conn's path, and
+	// kicked that the socket's deadline is not the program's.
+	behind, kicked bool
+	deadline       time.Time
+	timer          *time.Timer
 }
 
 func (s *side) add(n int) { release.Store64(&s.count, s.count.Load()+uint64(n)) }

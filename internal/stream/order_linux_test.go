@@ -260,8 +260,8 @@ func (w *world) state() string {
 	r, o, unread := &w.b.in, &w.a.out, make([]byte, 256)
 	n, _, _ := unix.Recvfrom(w.b.sock.FD(), unread, unix.MSG_PEEK)
 	return fmt.Sprint(*w.lane, w.kinds, w.queue, [][]byte{unread[:max(n, 0)], w.b.sock.Buffered()}, w.exited, w.result,
-		r.offset, r.at, r.left, r.moved, r.instant, r.path == nil, r.next == nil, r.end, w.b.watched,
-		w.closed, o.offset, w.closed || o.moved, w.closed || o.unsaid, w.closed || o.path == nil, w.closed || o.next == nil)
+		r.offset, r.at, r.left, r.moved, r.instant, r.path == nil, !r.behind, r.end, w.b.watched,
+		w.closed, o.offset, w.closed || o.moved, w.closed || o.unsaid, w.closed || o.path == nil, w.closed || !o.behind)
 }
 
 // finish lets all that is under way arrive, and judges how the stream ends.

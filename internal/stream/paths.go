@@ -45,7 +45,7 @@ func (c *Conn) Install(p path.Path, beat bool) error {
 	c.bell.Store(p.Bell())
 	// Start lets the peer use the path, so the news of it come first.
 	for _, s := range c.sides() {
-		s.next = p
+		s.behind = true
 		s.news.Or(newsPath)
 	}
 	p.Start(func() { go c.pathChanged(p) })
@@ -91,8 +91,8 @@ func (c *Conn) noteEnd() {
 func (c *Conn) takeUp(s *side) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.next != nil {
-		s.path, s.traits, s.next = s.next, s.next.Traits(), nil
+	if s.behind {
+		s.path, s.traits, s.behind = c.path, c.path.Traits(), false
 	}
 }
 

@@ -27,7 +27,6 @@ type reader struct {
 	last, trickle int
 	written       uint64
 
-	coding coding
 	// The record in hand has left bytes to come, of which the first is at that offset. replay
 	// says that it is a Replay.
 	at     uint64
@@ -38,6 +37,7 @@ type reader struct {
 	input, instant bool
 	// offered says that an offer has come.
 	offered bool
+	coding  coding
 	// end is how TCP's input has ended, and err the error of every later Read.
 	end, err error
 	// grace ends a path whose peer has gone with no last word.

@@ -97,7 +97,7 @@ func (c *Conn) readFailed(err error) error {
 	c.unsure.Store(false)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.chores.invited, c.chores.marked = time.Time{}, true
+	c.chores.invitedUntil, c.chores.marked = 0, true
 	return errAgain
 }
 

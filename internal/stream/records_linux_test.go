@@ -106,7 +106,7 @@ func TestAskAndOfferPassBytesThatNobodyReads(t *testing.T) {
 	b.send(10000)
 	a.Ask()
 	eventually(t, "the listener has been asked", func() bool { return b.asks.Load() == 1 })
-	b.Offer(wire.Offer{Port: 7})
+	b.Offer(&wire.Offer{Port: 7})
 	b.Answer(t.Context())
 	must(t, a.Await(t.Context(), func() bool { return a.offer.Load() != nil }))
 	if a.offer.Load().Port != 7 {

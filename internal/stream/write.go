@@ -33,15 +33,19 @@ type writer struct {
 	direct path.Direct
 	// trimming says that the trim timer runs.
 	trimming bool
+	// want is what the call waits for.
+	want path.Want
+	// wroteRaw says that there is a tail, or is about to be.
+	wroteRaw atomic.Bool
 
-	// framed says that TCP carries records. The last Data record has owed bytes to come.
-	framed bool
-	owed   int
-	// pending holds records that the kernel has not taken. flushing says that a goroutine tries on.
-	// While they have the size held, they wait for something else to go.
-	pending  []byte
-	flushing bool
-	held     int
+	// The last Data record has owed bytes to come.
+	owed int
+	// pending holds records that the kernel has not taken. While they have the size held, they wait
+	// for something else to go.
+	pending []byte
+	held    int
+	// framed says that TCP carries records, and flushing that a goroutine tries on with pending.
+	framed, flushing bool
 	// unsaid says that no Data record has followed the last Moved, and moving that the path has
 	// not been left since.
 	unsaid, moving bool
@@ -55,10 +59,7 @@ type writer struct {
 	// may next be tried.
 	tail      []byte
 	markAfter time.Duration
-	// wroteRaw says that there is such a tail, or is about to be.
-	wroteRaw atomic.Bool
 
-	want       path.Want
 	impatience *time.Timer
 	trim, beat coarse.Timer
 	// parts and vector keep their arrays from call to call.
