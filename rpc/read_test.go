@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -95,6 +96,27 @@ func TestReadCountersAndReasons(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestReadOffFollowsAJoinWithNoLargeBody(t *testing.T) {
+	if testenv.InVM() || testenv.Modelled() || runtime.GOOS != "linux" {
+		t.Skip("it needs shared memory")
+	}
+	lazy := fabric
+	lazy.network = "sluice"
+	s := lazy.serve(t, nil)
+	nc := lazy.connect(t, s.address)
+	c := NewClient(nc, nil)
+	defer c.Close()
+	awaitServer(t, c)
+	for _, want := range []string{"on TCP", "on shared memory"} {
+		for _, off := range []string{c.Stats().ReadOff, s.Stats().ReadOff} {
+			if !strings.Contains(off, want) {
+				t.Errorf("ReadOff is %q, want %q in it", off, want)
+			}
+		}
+		nc.(*conn.Conn).Transport()
 	}
 }
 

@@ -148,7 +148,7 @@ func (s *session) readPath() *rc.Path {
 			why, p = err.Error(), nil
 		}
 	}
-	if s.stats.readOff.Load() != why {
+	if s.stats.latest.Load() == s && s.stats.readOff.Load() != why {
 		s.stats.readOff.Store(why)
 	}
 	return p
@@ -194,8 +194,12 @@ func (s *session) agree(own preface, readOff string) {
 	if s.reads && both&featureRead == 0 {
 		s.reads, readOff = false, "the peer has READ off; its own Stats say why"
 	}
+	s.stats.latest.Store(s)
 	s.stats.readOff.Store(readOff)
 	s.readPath()
+	if s.life.Err() != nil { // and fail may have looked already
+		s.stats.latest.CompareAndSwap(s, nil)
+	}
 	s.log(slog.LevelDebug, "rpc: connected", "read_off", s.stats.readOff.Load())
 }
 
@@ -331,6 +335,7 @@ func (s *session) fail(cause error) {
 	for _, st := range streams {
 		st.lose(s.err)
 	}
+	s.stats.latest.CompareAndSwap(s, nil)
 	s.onFail()
 	go func() {
 		defer close(s.closed)

@@ -34,9 +34,14 @@ type counters struct {
 	receivedByRead, receivedByStream atomic.Uint64
 	saved, fallbacks                 atomic.Uint64
 	readOff                          atomic.String
+	// latest is the newest session, while that lives. readOff is about it.
+	latest atomic.Pointer[session]
 }
 
 func (c *counters) snapshot() Stats {
+	if s := c.latest.Load(); s != nil {
+		s.readPath() // its path may have changed since the last large body
+	}
 	return Stats{
 		Calls: c.calls.Load(), Errors: c.errors.Load(),
 		SentByRead: c.sentByRead.Load(), SentByStream: c.sentByStream.Load(),
