@@ -8,7 +8,6 @@ import (
 	"log"
 	"log/slog"
 	"net"
-	"runtime"
 	"runtime/debug"
 	"slices"
 	"sync"
@@ -18,6 +17,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/coarse"
+	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/vector"
@@ -232,7 +232,7 @@ func (s *session) handleTransfer(f frame) error {
 // yieldToWoken lets the goroutines that the frames have woken run, before the next read spins.
 func (s *session) yieldToWoken() {
 	if s.woke && s.stream != nil && s.hot() {
-		runtime.Gosched()
+		poller.Default().GiveWay()
 	}
 	s.woke = false
 }

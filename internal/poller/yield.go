@@ -55,6 +55,25 @@ func (y *yielder) yield(now time.Duration) {
 		runtime.Gosched()
 		now = Now()
 	}
+	y.offerCPU(now)
+}
+
+// longTurn is how long goroutines must have run for GiveWay to offer the CPU too.
+const longTurn = 100 * time.Microsecond
+
+// GiveWay is for a poller that has made work for other goroutines, and lets them do it. While there is
+// always more, its thread never blocks. A thread that it has displaced, with a goroutine half done,
+// would then wait out a whole time slice.
+func (p *Poller) GiveWay() {
+	start := Now()
+	runtime.Gosched()
+	if now := Now(); now-start > longTurn {
+		p.yielder.runnable(now) // which also ends a pause
+		p.yielder.offerCPU(now)
+	}
+}
+
+func (y *yielder) offerCPU(now time.Duration) {
 	if y.paused.Load() {
 		return
 	}
