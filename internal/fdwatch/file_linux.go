@@ -15,7 +15,7 @@ type File struct {
 	fd    int
 	watch Watch
 	ready func(uintptr) bool
-	// The first Claim sets these, so that a descriptor that nobody waits for is
+	// Claim sets these, so that a descriptor that nobody waits for is
 	// not in Go's poller.
 	file *os.File
 	raw  syscall.RawConn
@@ -34,21 +34,16 @@ func Open(fd int, f Func, ready func() bool) (*File, error) {
 	return &File{fd: fd, watch: watch, ready: func(uintptr) bool { return ready() }}, nil
 }
 
-// Claim leaves input to Wait. A hangup still calls the Func.
+// Claim, which is called once, leaves input to Wait. A hangup still calls the Func.
 func (f *File) Claim() error {
-	if f.file == nil {
-		f.file = os.NewFile(uintptr(f.fd), "events")
-		f.raw, _ = f.file.SyscallConn() // which fails only for a nil file
-	}
+	f.file = os.NewFile(uintptr(f.fd), "events")
+	f.raw, _ = f.file.SyscallConn() // which fails only for a nil file
 	// This fails if Go's poller had no room for the descriptor.
 	if err := f.file.SetWriteDeadline(time.Time{}); err != nil {
 		return err
 	}
 	return f.watch.SetInput(false)
 }
-
-// Release undoes Claim. Input that is still unread calls the Func.
-func (f *File) Release() error { return f.watch.SetInput(true) }
 
 // Wait blocks until ready returns true, and reports false after Interrupt or Close.
 // It must follow a Claim.
@@ -63,13 +58,10 @@ func (f *File) Wait() bool {
 // Interrupt ends the Wait that is under way, or else the next one. It must follow a Claim.
 func (f *File) Interrupt() { _ = f.file.SetReadDeadline(time.Unix(1, 0)) }
 
-// Stop ends the watch, and leaves the descriptor open.
-func (f *File) Stop() { f.watch.Stop() }
-
 // Close closes the descriptor. Once it has returned, ready is not running and is
 // never called again. A second call does nothing.
 func (f *File) Close() {
-	f.Stop()
+	f.watch.Stop()
 	if f.file != nil {
 		_ = f.file.Close()
 	} else if f.fd >= 0 {

@@ -10,18 +10,13 @@ type channel struct {
 	fired, interrupted bool
 }
 
-func (c *channel) Claim() error { return c.setClaimed(true) }
-
-// Release always drops an event that Wait has not taken, to catch a caller that does not arm again.
-func (c *channel) Release() error { return c.setClaimed(false) }
-
-func (c *channel) setClaimed(claimed bool) error {
+func (c *channel) Claim() error {
 	c.changed.L.Lock()
 	defer c.changed.L.Unlock()
 	if c.closed {
 		return errDestroyed
 	}
-	c.claimed, c.fired = claimed, c.fired && claimed
+	c.claimed = true
 	return nil
 }
 

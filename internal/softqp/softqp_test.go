@@ -251,10 +251,6 @@ func TestChannel(t *testing.T) {
 			t.Fatal("want the interrupt, and then the event")
 		}
 		b.expectNoCall()
-		must(t, ch.Release())
-		arrive()
-		<-b.fired
-		must(t, ch.Claim())
 		wait(func() { must(t, b.Destroy()) }, false)
 		a.expectEvent(verbs.Disconnected)
 	})

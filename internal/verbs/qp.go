@@ -32,13 +32,10 @@ type QP interface {
 	CloseWindow(*Window) error
 }
 
-// A Channel delivers the event of an armed CQ: to Handler.Completions, or while it
-// is claimed, straight to a goroutine in Wait. The caller serialises Claim and
-// Release with the QP's methods.
+// A Channel delivers the event of an armed CQ: to Handler.Completions, or once it is claimed,
+// straight to a goroutine in Wait. The caller serialises Claim with the QP's methods.
 type Channel interface {
 	Claim() error
-	// Release may drop an event that has not been delivered, so arm again after it.
-	Release() error
 	// Wait blocks in Go's network poller until the event comes, and reports false
 	// if it ends for another reason. It may overlap any call but another Wait.
 	Wait() (fired bool)
