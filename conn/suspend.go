@@ -10,7 +10,6 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/limits"
-	"github.com/sluice-rdma/sluice/internal/rc"
 )
 
 // This file has the reasons that the whole process can have to do without fast paths.
@@ -44,8 +43,10 @@ func Suspended(t Transport) bool { return t <= RDMA && suspended[t].Load() }
 
 // giveUp ends the connection's path if that is of transport t, or with zero of any.
 func (c *connection) giveUp(t Transport, why error) bool {
-	p := c.stream.Path()
-	if _, onRDMA := p.(*rc.Path); p == nil || t != 0 && onRDMA != (t == RDMA) {
+	c.mu.Lock()
+	p, current := c.stream.Path(), c.transport
+	c.mu.Unlock()
+	if p == nil || t != 0 && t != current {
 		return false
 	}
 	p.Fail(why)
