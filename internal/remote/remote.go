@@ -6,7 +6,6 @@ package remote
 import (
 	"errors"
 	"fmt"
-	"math/bits"
 	"syscall"
 
 	"github.com/sluice-rdma/sluice/internal/pool"
@@ -99,17 +98,7 @@ func (m Memory) StandInSource(size int) (Registration, error) {
 	if m.Device.Limits().Windows == verbs.ExactWindows {
 		return m.standIn(size)
 	}
-	buf, ok := m.Pool.Borrow(nil, classOf(size))
-	if !ok {
-		return Registration{}, ErrExhausted
-	}
-	r, err := m.ownSource(buf.Bytes()[:size], false)
-	if err != nil {
-		buf.Release()
-		return Registration{}, err
-	}
-	r.standIn = buf
-	return r, nil
+	return m.exactStandIn(size, func(b []byte) (Registration, error) { return m.ownSource(b, false) })
 }
 
 // PrefersStandIn reports whether copying a source costs less than registering it.
@@ -139,11 +128,16 @@ func (m Memory) StandIn(size int, op verbs.Op) (Registration, error) {
 	if !m.opensTarget(op) {
 		return m.standIn(size)
 	}
-	buf, ok := m.Pool.Borrow(nil, classOf(size))
+	return m.exactStandIn(size, func(b []byte) (Registration, error) { return m.register(b, verbs.LocalWrite|verbs.RemoteWrite) })
+}
+
+// exactStandIn is standIn with a registration of just that many bytes.
+func (m Memory) exactStandIn(size int, register func([]byte) (Registration, error)) (Registration, error) {
+	buf, ok := m.Pool.Borrow(nil, pool.PowerOfTwo(size))
 	if !ok {
 		return Registration{}, ErrExhausted
 	}
-	r, err := m.register(buf.Bytes()[:size], verbs.LocalWrite|verbs.RemoteWrite)
+	r, err := register(buf.Bytes()[:size])
 	if err != nil {
 		buf.Release()
 		return Registration{}, err
@@ -153,14 +147,12 @@ func (m Memory) StandIn(size int, op verbs.Op) (Registration, error) {
 }
 
 func (m Memory) standIn(size int) (Registration, error) {
-	buf, ok := m.Pool.Borrow(m.Device, classOf(size))
+	buf, ok := m.Pool.Borrow(m.Device, pool.PowerOfTwo(size))
 	if !ok {
 		return Registration{}, ErrExhausted
 	}
 	return Registration{Bytes: buf.Bytes()[:size], Region: buf.Region(), Device: m.Device, standIn: buf}, nil
 }
-
-func classOf(size int) int { return 1 << bits.Len(uint(max(size, pool.Alignment)-1)) }
 
 func (m Memory) reuse(b []byte) (Registration, bool) {
 	lasting := pool.Use(b)
