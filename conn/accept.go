@@ -26,9 +26,6 @@ const (
 	socketGrace = 50 * time.Millisecond
 )
 
-// longAgo is a deadline that ends a blocked call.
-var longAgo = time.Unix(1, 0)
-
 // An intake is the part of a listener that takes connections. The listener's mu guards it.
 type intake struct {
 	// queue has those that were taken ahead of Accept, and holding counts those that are held back.
@@ -150,7 +147,7 @@ func (l *listener) enqueue(c *connection) {
 func (l *listener) interrupt() {
 	if l.inKernel {
 		l.borrowed = true
-		_ = l.tcp.SetDeadline(longAgo) // which fails only after Close
+		_ = l.tcp.SetDeadline(socket.LongAgo) // which fails only after Close
 	}
 }
 

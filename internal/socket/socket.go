@@ -4,12 +4,17 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/sluice-rdma/sluice/internal/fault"
 )
 
 // ErrMark is what a read returns at the mark that ExpectMark announced.
 var ErrMark = errors.New("the stream is at its mark")
+
+// LongAgo is a deadline that interrupts a call. That says only that something may have changed:
+// whoever meets it clears the deadline, and then looks.
+var LongAgo = time.Unix(1, 0)
 
 // BufferSize is the most that Fill reads ahead.
 const BufferSize = 16 << 10

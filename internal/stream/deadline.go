@@ -9,9 +9,6 @@ import (
 	"github.com/sluice-rdma/sluice/internal/socket"
 )
 
-// longAgo is a deadline that ends a blocked call.
-var longAgo = time.Unix(1, 0)
-
 // SetReadDeadline is as in net.Conn.
 func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(&c.in.side, t) }
 
@@ -71,7 +68,7 @@ func (c *Conn) timeDeadline(s *side) {
 func (c *Conn) kick(s *side, news uint32) {
 	c.tell(s, news)
 	s.kicked = true
-	_ = c.setSocketDeadline(s, longAgo) // which fails only once nobody can wait
+	_ = c.setSocketDeadline(s, socket.LongAgo) // which fails only once nobody can wait
 }
 
 // errAgain says that a step has done something, though not what its caller wanted.

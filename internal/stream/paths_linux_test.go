@@ -20,6 +20,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/ring"
 	"github.com/sluice-rdma/sluice/internal/setup"
+	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -149,7 +150,7 @@ func TestSleepingCallsEnd(t *testing.T) {
 func TestDeadlineThatHasPassedHoldsBackBytesUntilItMoves(t *testing.T) {
 	onEachPath(t, func(t *testing.T, a, b *end, _ joiner) {
 		a.send(1)
-		must(t, errors.Join(a.SetWriteDeadline(longAgo), b.SetReadDeadline(longAgo)))
+		must(t, errors.Join(a.SetWriteDeadline(socket.LongAgo), b.SetReadDeadline(socket.LongAgo)))
 		n, writeErr := a.Write([]byte{0})
 		if readErr := b.readUpTo(a.sent); n != 0 || !errors.Is(writeErr, os.ErrDeadlineExceeded) || !errors.Is(readErr, os.ErrDeadlineExceeded) {
 			t.Fatalf("Write gave %d, %v, and Read %v", n, writeErr, readErr)

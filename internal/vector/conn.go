@@ -24,10 +24,6 @@ type Conn interface {
 	SetReadDeadline(time.Time) error
 }
 
-// LongAgo is a deadline that interrupts a call. That says only that something may have changed:
-// whoever meets it clears the deadline, and then looks.
-var LongAgo = time.Unix(1, 0)
-
 // Write writes bufs, and changes the list. After each interruption it asks stop, whose error ends
 // it. With an error it returns what has not gone, and whether anything has.
 func Write(w Writer, bufs [][]byte, stop func() error) (left [][]byte, begun bool, err error) {
