@@ -103,7 +103,7 @@ func (l *listener) takeOne() error {
 		return socket.Cause(err)
 	}
 	if len(l.expected) > 0 {
-		if caller := unzoned(addrPortOf(tcp.RemoteAddr())); l.expected[caller] != nil {
+		if caller := endOf(tcp.RemoteAddr()); l.expected[caller] != nil {
 			go l.takeCall(tcp, l.expected[caller])
 			delete(l.expected, caller)
 			return nil

@@ -54,7 +54,7 @@ type connection struct {
 type ends struct{ dialer, listener netip.AddrPort }
 
 func (c *connection) ends() ends {
-	local, remote := unzoned(addrPortOf(c.local)), unzoned(addrPortOf(c.remote))
+	local, remote := endOf(c.local), endOf(c.remote)
 	if c.listener != nil {
 		return ends{remote, local}
 	}
@@ -67,8 +67,14 @@ func addrPortOf(addr net.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(hostaddr.Canonical(ap.Addr()), ap.Port())
 }
 
+// endOf is addrPortOf with no zone, which spares it a question to the kernel.
+func endOf(addr net.Addr) netip.AddrPort {
+	tcp, _ := addr.(*net.TCPAddr)
+	return unzoned(tcp.AddrPort())
+}
+
 func unzoned(addr netip.AddrPort) netip.AddrPort {
-	return netip.AddrPortFrom(addr.Addr().WithZone(""), addr.Port())
+	return netip.AddrPortFrom(addr.Addr().Unmap().WithZone(""), addr.Port())
 }
 
 func newConnection(tcp *net.TCPConn, s *settings, l *listener) *connection {
