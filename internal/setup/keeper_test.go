@@ -26,7 +26,9 @@ type host struct {
 	addrs    map[string]string
 	excluded string
 	bindErr  error
-	held     map[*hostListener]bool
+	// onTCP is how many of the next Listens find that TCP has the port.
+	onTCP int
+	held  map[*hostListener]bool
 	// opened counts the calls that would open a device.
 	opened int
 	news   []error
@@ -116,6 +118,10 @@ func (l *hostListener) Port() (verbs.PortInfo, bool, error) {
 func (l *hostListener) Listen(h verbs.ListenHandler) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.onTCP > 0 {
+		l.onTCP--
+		return syscall.EADDRINUSE
+	}
 	l.handler = h
 	return nil
 }
@@ -203,6 +209,14 @@ func TestKeeperRetriesAFailedBindWithinSeconds(t *testing.T) {
 			h.wantNews(t, nil)
 		})
 	}
+}
+
+func TestKeepPicksAnotherPortIfTCPHasTheFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newHost(t, map[string]string{"192.0.2.1": "iwarp"}, "iwarp")
+		h.onTCP = portTries - 1
+		h.want(t, h.keep(t, "192.0.2.1:0", Config{}, nil), nil, "192.0.2.1:7000iwarp")
+	})
 }
 
 func TestKeeperBindsTheSamePortAfterAFailure(t *testing.T) {
