@@ -68,6 +68,22 @@ func TestHungDriverHoldsUpNoCall(t *testing.T) {
 	}
 }
 
+// Each question to the listener takes descriptors.
+func TestQuietDialsTakeTurnsToAskWhetherTheyAreHeldBack(t *testing.T) {
+	aloneOnHost(t)
+	const dials = 16
+	client, l := newFaultyStack(t, faulty.Profile{}), rdmaStack().on("tcp").listen(t)
+	client.HangStep("Resolve")
+	for range dials {
+		client.on("tcp").joining(lazily).dial(t, l.Addr().String())
+	}
+	awaitHung(t, client)
+	time.Sleep(15 * moment)
+	if n := client.Hung(); n > dials/2 {
+		t.Errorf("%d of %d ask at once", n, dials)
+	}
+}
+
 func TestCloseDoesNotWaitForATeardown(t *testing.T) {
 	alone(t)
 	f := newFaultyStack(t, faulty.Profile{})
