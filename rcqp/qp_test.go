@@ -420,6 +420,24 @@ func TestEOFAfterClose(t *testing.T) {
 	})
 }
 
+// A closed socket would answer the peer's frames with a reset, and drop what it has not sent.
+func TestMessagesOutlastAPeerThatGoesOnSending(t *testing.T) {
+	everywhere(t, func(t *testing.T, on fabric) {
+		a, b := on.pair(t, cm.Config{})
+		p, count := pattern(64<<10), 4+scaled(12)
+		for range count {
+			send(t, a, p)
+		}
+		noError(t, a.Close())
+		_ = b.Send(patient(t), p[:1]) // which may know of the close
+		for range count {
+			expect(t, b, p)
+		}
+		_, err := b.Recv(patient(t))
+		wantError(t, err, io.EOF)
+	})
+}
+
 func TestCloseEndsBlockedCalls(t *testing.T) {
 	everywhere(t, func(t *testing.T, on fabric) {
 		a, b, p := on.fullPair(t)

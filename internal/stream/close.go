@@ -167,9 +167,9 @@ func (c *Conn) Close() error {
 		d = pause(d)
 	}
 	// As on TCP, the peer learns by a reset that some of its bytes were never read.
-	plain := c.awaitsNoRecord()
+	plain := c.anyInputResets()
 	unread := len(r.ahead)+len(c.sock.Buffered()) > 0
-	if !plain || c.forgives {
+	if !plain {
 		unread = c.hasUnread()
 	}
 	var err error
@@ -194,12 +194,12 @@ func (c *Conn) Close() error {
 	return err
 }
 
-// awaitsNoRecord reports whether any further input would have bytes of the peer's program. The kernel's
-// close is then right as it is, which spares a short connection three system calls and a wake-up.
-func (c *Conn) awaitsNoRecord() bool {
+// anyInputResets reports whether any further input would have bytes of the peer's program, and so call
+// for a reset. The kernel's close is then right as it is, which spares three system calls and a wake-up.
+func (c *Conn) anyInputResets() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.in.coding == raw && !c.introduced || c.in.offered && !c.chores.asked && c.bell.Load() == nil
+	return !c.forgives && (c.in.coding == raw && !c.introduced || c.in.offered && !c.chores.asked && c.bell.Load() == nil)
 }
 
 // hasUnread also handles the records that have arrived, which the kernel would take for unread bytes.
@@ -209,7 +209,7 @@ func (c *Conn) hasUnread() bool {
 		c.in.ahead = c.in.ahead[:0]
 		c.readAheadTo(1)
 	}
-	return len(c.in.ahead) > 0
+	return len(c.in.ahead) > 0 && !c.forgives
 }
 
 func (c *Conn) dropPaths() {
