@@ -542,6 +542,22 @@ func TestWindowIsThereWhileNeitherEndReceives(t *testing.T) {
 	})
 }
 
+func TestAllOfTheWindowIsThereAfterEarlierTraffic(t *testing.T) {
+	everywhere(t, func(t *testing.T, on fabric) {
+		const fit = 8
+		p := pattern(1000)
+		a, b := on.pair(t, cm.Config{MaxMessageSize: len(p), WindowSize: fit * (len(p) + prefixSize)})
+		for _, count := range []int{3, fit, 1, fit} {
+			for range count {
+				send(t, a, p)
+			}
+			for range count {
+				expect(t, b, p)
+			}
+		}
+	})
+}
+
 func TestCloseWaitsForABegunMessage(t *testing.T) {
 	everywhere(t, func(t *testing.T, on fabric) {
 		p := pattern(beyondBuffers)

@@ -405,9 +405,9 @@ func (c *Conn) Receive(ctx context.Context, limit int, deliver func(i int, m Buf
 	return n, nil
 }
 
-// grant answers a sender that waits, once half of the window is free. That holds the largest message.
+// grant answers a sender that waits, once there is any more room.
 func (c *Conn) grant() {
-	if window := uint64(c.Own.Window); c.received-c.consumed <= window/2 && c.consumed+window > c.promised {
+	if window := uint64(c.Own.Window); c.consumed+window > c.promised {
 		c.promised, c.needed = c.consumed+window, false
 		c.post(le.AppendUint64(c.control(ctlGrant), c.promised))
 	}
