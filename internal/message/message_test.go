@@ -419,3 +419,29 @@ func FuzzHello(f *testing.F) {
 		}
 	})
 }
+
+func TestRequestsThatWereNeverSentMakeRoomForTheNext(t *testing.T) {
+	c, peer := rawPair(t)
+	c.writing.try() // as a message does that the peer is slow to take
+	ctx, cancel := context.WithCancel(patient(t))
+	var first []<-chan error
+	for range maxRequests {
+		first = append(first, transfer(ctx, c, false, Range{Window: 1}))
+	}
+	testenv.Eventually(t, func() error {
+		if c.writing.users.Load() <= maxRequests {
+			return errors.New("not all wait for their turn")
+		}
+		return nil
+	})
+	next := transfer(patient(t), c, false, Range{Window: 2})
+	time.Sleep(20 * time.Millisecond) // in which it begins to wait
+	cancel()
+	for _, done := range first {
+		<-done
+	}
+	c.writing.give()
+	peer.hear("19000020 06 41000000 0200000000000000 0000000000000000 00000000")
+	peer.say("06000020 08 41000000 00")
+	check(t, <-next)
+}

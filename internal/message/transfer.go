@@ -260,6 +260,10 @@ func (c *Conn) request(ctx context.Context, b *Batch, ranges []Range, writes, on
 
 	switch {
 	case !sent:
+		if len(c.requests) == maxRequests { // no frame will tell those who wait for the place, and one may be reading
+			c.wake()
+			c.in.hook.interrupt()
+		}
 		delete(c.requests, tag)
 	case err != nil:
 		c.post(le.AppendUint32(c.control(ctlAbandon), tag))
