@@ -138,10 +138,7 @@ func snapshot(bufs [][]byte) (err error) {
 func (c *Conn) sendBytes(ctx context.Context, k kind, tag uint32, lead []byte, bufs [][]byte, done []byte) (begun bool, err error) {
 	out := &c.out
 	for more := true; more && err == nil; {
-		err = ctx.Err()
-		if err == nil {
-			err = c.beginFrame(ctx)
-		}
+		err = c.beginFrame(ctx)
 		if err != nil {
 			break
 		}

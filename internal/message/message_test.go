@@ -445,3 +445,23 @@ func TestRequestsThatWereNeverSentMakeRoomForTheNext(t *testing.T) {
 	peer.say("06000020 08 41000000 00")
 	check(t, <-next)
 }
+
+// A fleeting context ends just after it has first been checked.
+type fleeting struct {
+	context.Context
+	cancel context.CancelFunc
+}
+
+func (f fleeting) Err() error {
+	defer f.cancel()
+	return f.Context.Err()
+}
+
+// Until a call has its turn, another may clear the interruption that was meant for it.
+func TestContextIsCheckedOnceTheCallHasItsTurn(t *testing.T) {
+	c, _ := rawPair(t)
+	ctx, cancel := context.WithCancel(patient(t))
+	if n, err := c.Send(fleeting{ctx, cancel}, [][]byte{{1}}); n != 0 || !errors.Is(err, context.Canceled) {
+		t.Errorf("Send gave %d and %v", n, err)
+	}
+}

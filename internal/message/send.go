@@ -209,6 +209,10 @@ func (c *Conn) beginFrame(ctx context.Context) error {
 	if err := c.writing.take(ctx); err != nil {
 		return err
 	}
+	if err := ctx.Err(); err != nil { // the last holder may have cleared the interruption for that
+		c.writing.give()
+		return err
+	}
 	if !c.unusual.Load() {
 		return nil
 	}
