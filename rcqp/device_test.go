@@ -168,6 +168,33 @@ func TestWindowsOutliveAChangeOfPath(t *testing.T) {
 	wantError(t, a.ReadBatch(ctx, batch), rcqp.ErrWindowClosed)
 }
 
+// The peer would otherwise keep the keys, and in the end take their number for an attack.
+func TestWindowThatHasOutlivedItsPathIsStillRevoked(t *testing.T) {
+	on := onRDMA(t)
+	a, b := on.pair(t, cm.Config{})
+	w, r := exposeWritable(t, b, make([]byte, 100))
+	await(t, "keys on a path", func() bool { return on.movesByDevice(t, a, r, pattern(100)) })
+	streamOf(b).Path().Fail(errors.New("a test's failure"))
+	before := counters(b).BytesWritten
+	noError(t, w.Close())
+	awaitWritten(t, b, before)
+	wantAlive(t, a, b)
+}
+
+func TestDeadlineThatMeetsTheLossOfAPath(t *testing.T) {
+	on := onCard(t, "mlx5")
+	a, b := on.pair(t, cm.Config{})
+	_, r := exposeWritable(t, b, make([]byte, 100))
+	await(t, "keys on a path", func() bool { return on.movesByDevice(t, a, r, pattern(100)) })
+	for _, e := range on.device.Endpoints() {
+		e.FailFullReads()
+	}
+	if err := a.Read(brief(t), make([]byte, 100), r, 0); err != nil {
+		wantError(t, err, context.DeadlineExceeded)
+	}
+	wantAlive(t, a, b)
+}
+
 func TestTransfersGoOnWhilePathsComeAndGo(t *testing.T) {
 	everywhere(t, func(t *testing.T, on fabric) {
 		if on.Name == "tcp" {

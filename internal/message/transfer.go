@@ -115,7 +115,10 @@ func (c *Conn) Transfer(ctx context.Context, writes bool, b *Batch) error {
 		if writes && err != nil && p.Err() != nil {
 			c.post(le.AppendUint32(c.control(ctlFence), p.Epoch()))
 		}
-		if err == nil || ctx.Err() != nil || errors.Is(err, remote.ErrStillInUse) || errors.Is(err, syscall.EFAULT) {
+		if err == nil || errors.Is(err, remote.ErrStillInUse) || errors.Is(err, syscall.EFAULT) {
+			return err
+		}
+		if err := ctx.Err(); err != nil {
 			return err
 		}
 	}

@@ -184,19 +184,21 @@ func (w *Window) Close() error {
 
 	w.keying.Lock()
 	defer w.keying.Unlock()
-	if len(w.exposures) == 0 {
+	p := w.keyed
+	if p == nil {
 		return w.inUse
 	}
+	w.keyed = nil
 	ctx, cancel := context.WithTimeout(context.Background(), min(c.CloseTimeout, revokeWait))
 	defer cancel()
 	c.mu.Lock()
 	var err error
-	if w.keyed.Err() == nil {
+	c.post(le.AppendUint64(c.control(ctlRevoke), w.id)) // the peer keeps even the keys of a lost path until then
+	if p.Err() == nil && len(w.exposures) > 0 {
 		c.revoking[w.id] = struct{}{}
-		c.post(le.AppendUint64(c.control(ctlRevoke), w.id))
 		err = c.await(ctx, func() bool {
 			_, waiting := c.revoking[w.id]
-			return !waiting || w.keyed.Err() != nil
+			return !waiting || p.Err() != nil
 		})
 		delete(c.revoking, w.id)
 	}
