@@ -182,6 +182,7 @@ func (c *Conn) frameOutput(how patience) bool {
 	if greeted {
 		marker := secret.Marker()
 		w.pending, w.framed, w.tail = append(w.pending, marker[:]...), true, nil
+		w.vital = len(w.pending)
 		return true
 	}
 	start := poller.Now()

@@ -114,8 +114,9 @@ func (c *Conn) finish(timeout time.Duration, end bool) error {
 	for d := time.Duration(0); c.flush(false) == nil && len(w.pending) > 0; d = pause(d) {
 		if d == 0 {
 			c.sock.Widen(len(w.pending))
-		}
-		if time.Since(start) > timeout {
+		} else if w.vital == 0 { // the peer takes an end within any other record for that of the stream
+			w.pending = nil
+		} else if time.Since(start) > timeout {
 			w.pending = nil
 			_ = c.sock.TCP.SetLinger(0) // the peer must not take what follows for the end
 			go c.Abort()

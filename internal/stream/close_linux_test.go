@@ -160,12 +160,26 @@ func TestReplayThatTheKernelNeverTakesEndsInAReset(t *testing.T) {
 	a.out.mu.Lock()
 	// However large the kernel's buffers are, they do not take this.
 	a.out.pending = bytes.Repeat(wire.Header{Kind: wire.Beat}.Append(nil), 4<<20)
+	a.out.vital = len(a.out.pending)
 	a.out.mu.Unlock()
 	if err := a.CloseWrite(); err == nil {
 		t.Error("CloseWrite has lost bytes, and does not say so")
 	}
 	eventually(t, "the peer's TCP has ended", b.sock.HungUp)
 	b.expectReset()
+}
+
+// A Write that times out can leave part of a header behind, and a reset would drop all that the socket holds.
+func TestCloseDoesNotWaitToSendARecordWithNoBytes(t *testing.T) {
+	a, b := plainPair(t, poller.Never)
+	greet(a, b)
+	a.cfg.CloseTimeout = time.Millisecond
+	a.send(1000)
+	a.out.mu.Lock()
+	a.out.pending = bytes.Repeat(wire.Header{Kind: wire.Beat}.Append(nil), 4<<20)
+	a.out.mu.Unlock()
+	must(t, a.CloseWrite())
+	b.expectEnd(a)
 }
 
 func TestCloseWithUnreadBytesResetsUnlessItForgives(t *testing.T) {

@@ -69,14 +69,14 @@ type Conn struct {
 	// managed says that TCP may come to carry records, and pinned that it never will.
 	managed, pinned bool
 	introduced      bool
-	// ended says that the observer has been told of the end of path.
+	// path is set while a side holds it, and holders counts those. ended says that the observer has been
+	// told of its end.
+	holders int8
 	ended   bool
 	watched watchReason
 	secret  wire.Secret
 	chores  chores
-	// path is set while a side holds it, and holders counts those.
 	path    path.Path
-	holders int
 	past    path.Counters
 	linger  time.Duration
 

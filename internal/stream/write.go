@@ -41,9 +41,9 @@ type writer struct {
 	// The last Data record has owed bytes to come.
 	owed int
 	// pending holds records that the kernel has not taken. While they have the size held, they wait
-	// for something else to go.
-	pending []byte
-	held    int
+	// for something else to go. Without their first vital bytes, the peer's stream would be wrong.
+	pending     []byte
+	held, vital int
 	// framed says that TCP carries records, and flushing that a goroutine tries on with pending.
 	framed, flushing bool
 	// unsaid says that no Data record has followed the last Moved, and moving that the path has
@@ -286,6 +286,7 @@ func (c *Conn) leavePath() (confirmed bool) {
 	if len(again) > 0 && !w.finished {
 		w.queue(wire.Replay, w.offset-uint64(len(again)), len(again))
 		w.pending, w.unasked = append(w.pending, again...), true
+		w.vital = len(w.pending)
 	}
 	return confirmed
 }
@@ -341,7 +342,7 @@ func (c *Conn) writeTCP() (int, error) {
 // flushed notes that the kernel has taken n bytes, and returns how many were not pending ones.
 func (w *writer) flushed(n int) int {
 	own := min(n, len(w.pending))
-	w.held = 0
+	w.held, w.vital = 0, max(0, w.vital-own)
 	switch {
 	case own < len(w.pending):
 		w.pending = w.pending[own:]
