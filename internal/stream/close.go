@@ -195,12 +195,17 @@ func (c *Conn) Close() error {
 	return err
 }
 
+// shortInput is too little to have filled the peer's socket, which may then take a header and no more.
+const shortInput = 2 << 10
+
 // anyInputResets reports whether any further input would have bytes of the peer's program, and so call
 // for a reset. The kernel's close is then right as it is, which spares three system calls and a wake-up.
 func (c *Conn) anyInputResets() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return !c.forgives && (c.in.coding == raw && !c.introduced || c.in.offered && !c.chores.asked && c.bell.Load() == nil)
+	r := &c.in
+	plain, onlyOffered := r.coding == raw && !c.introduced, r.offered && !c.chores.asked && c.bell.Load() == nil
+	return !c.forgives && (plain || onlyOffered && r.offset < shortInput)
 }
 
 // hasUnread also handles the records that have arrived, which the kernel would take for unread bytes.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -13,6 +14,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/link"
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/poller"
+	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/internal/verbs"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -179,6 +181,34 @@ func TestCloseDoesNotWaitToSendARecordWithNoBytes(t *testing.T) {
 	a.out.pending = bytes.Repeat(wire.Header{Kind: wire.Beat}.Append(nil), 4<<20)
 	a.out.mu.Unlock()
 	must(t, a.CloseWrite())
+	b.expectEnd(a)
+}
+
+// The peer's Close could take a header with nothing behind it for unread bytes.
+func TestWriteThatSendsNothingLeavesNoHeader(t *testing.T) {
+	a, b := plainPair(t, poller.Never)
+	greet(a, b)
+	must(t, a.sock.TCP.SetWriteDeadline(socket.LongAgo))
+	if _, err := a.Write(stretch(0, 100)); !errors.Is(err, os.ErrDeadlineExceeded) || !b.sock.Idle() {
+		t.Errorf("Write gave %v, or sent something", err)
+	}
+	must(t, a.SetWriteDeadline(patient()))
+	a.send(10)
+	must(t, a.Close())
+	b.expectEnd(a)
+}
+
+// A socket that has filled can take a header and no more.
+func TestUnreadHeaderCostsALongConnectionNoReset(t *testing.T) {
+	a, b := plainPair(t, poller.Never)
+	greet(a, b)
+	b.Offer(new(wire.Offer))
+	b.send(shortInput)
+	a.expect(shortInput)
+	_, err := b.sock.TCP.Write(wire.Header{Kind: wire.Data, Size: 1, Offset: shortInput}.Append(nil))
+	must(t, err)
+	eventually(t, "the header has come", func() bool { return !a.sock.Idle() })
+	must(t, a.Close())
 	b.expectEnd(a)
 }
 

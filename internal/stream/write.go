@@ -317,7 +317,8 @@ func (c *Conn) writeTCP() (int, error) {
 		b := w.bufs[i][:min(len(w.bufs[i]), limit-size)]
 		vector, size = append(vector, b), size+len(b)
 	}
-	if w.framed && w.owed == 0 {
+	queued, unsaid, moving := w.framed && w.owed == 0, w.unsaid, w.moving
+	if queued {
 		w.queue(wire.Data, w.offset, size)
 		w.owed = size
 	}
@@ -331,6 +332,9 @@ func (c *Conn) writeTCP() (int, error) {
 	}
 	clear(vector)
 	w.vector = vector
+	if err != nil && queued { // nothing has gone, so the header need not go either
+		w.pending, w.owed, w.unsaid, w.moving = w.pending[:len(w.pending)-wire.HeaderSize], 0, unsaid, moving
+	}
 	if err != nil {
 		return 0, c.outputFailed(err)
 	}
