@@ -17,8 +17,13 @@ import (
 // The end of a stream is TCP's. All that is left to do here is to get the last bytes out of the
 // process before it, and to keep a record from costing a reset that TCP would not have had.
 
-// invitedWait is how long Close waits for a mark that it has invited.
-const invitedWait = 100 * time.Millisecond
+const (
+	// invitedWait is how long Close waits for a mark that it has invited.
+	invitedWait = 100 * time.Millisecond
+	// answerWait is how long a socket outlasts Close after an Ask, which the peer answers whenever it
+	// reads that far. Linux keeps a closed socket about as long for a peer that does not read.
+	answerWait = 5 * time.Minute
+)
 
 // SetLinger is as in net.TCPConn. A positive time also replaces the CloseTimeout.
 func (c *Conn) SetLinger(sec int) error {
@@ -143,7 +148,7 @@ func (c *Conn) Close() error {
 		return net.ErrClosed
 	}
 	c.closed = true
-	managed, linger, invitedUntil := c.managed, c.linger, c.chores.invitedUntil
+	managed, linger, invitedUntil, asked := c.managed, c.linger, c.chores.invitedUntil, c.chores.asked
 	_ = c.setWatch(c.watched, false) // which can fail only to start a watch
 	c.inputEnded()
 	for _, s := range c.sides() {
@@ -184,6 +189,9 @@ func (c *Conn) Close() error {
 		// The end goes first, or a record that arrives just now would put a reset in its place.
 		drained := w.offset == 0 || c.sock.Drained()
 		_ = c.sock.TCP.CloseWrite()
+		if asked && !r.offered {
+			linger = max(linger, answerWait)
+		}
 		if !drained {
 			go c.outlast(linger)
 			return nil

@@ -248,6 +248,20 @@ func TestClosedSocketOutlastsALateRecord(t *testing.T) {
 	a.expectEnd(b)
 }
 
+func TestClosedSocketWaitsLongerForTheAnswerToItsAsk(t *testing.T) {
+	a, b := plainPair(t, poller.Never)
+	a.linger = time.Millisecond
+	greet(a, b)
+	a.Ask()
+	must(t, b.Await(t.Context(), func() bool { return b.asks.Load() > 0 }))
+	a.fillKernel()
+	must(t, a.Close())
+	time.Sleep(100 * time.Millisecond) // in which it must not give up
+	_, err := b.sock.TCP.Write(wire.Header{Kind: wire.Beat}.Append(new(secret.Marker())[:]))
+	must(t, err)
+	b.expectEnd(a)
+}
+
 func TestInputEndIsToldWhileBytesAreUnread(t *testing.T) {
 	onEachPath(t, func(t *testing.T, a, b *end, _ joiner) {
 		ended := make(chan struct{})

@@ -35,7 +35,7 @@ type reader struct {
 	// input says that TCP may have a record, and instant that the path which the last Moved
 	// meant is Instant.
 	input, instant bool
-	// offered says that an offer has come.
+	// offered says that a final offer has come.
 	offered bool
 	coding  coding
 	// end is how TCP's input has ended, and err the error of every later Read.

@@ -228,7 +228,7 @@ func (c *Conn) recordArrived(h wire.Header, payload []byte) error {
 		if err != nil {
 			return err
 		}
-		r.offered = true
+		r.offered = r.offered || offer.Final()
 		c.observer.Offered(offer)
 	}
 	return nil
