@@ -20,6 +20,8 @@ type memory struct {
 	// turns counts the claims that have been granted, and refused is when a reply last found no room.
 	turns   uint64
 	refused time.Time
+	// favoured, if not nil, is the one loan that has grown into the room which is kept for others.
+	favoured *loan
 }
 
 // A share is the budget of one connection for its large bodies, MaxBytesInFlight.
@@ -64,11 +66,27 @@ func (l *loan) fits(size int64) bool {
 	return size <= l.size || size-l.size <= m.limit-m.used-spare
 }
 
-// admits is fits with the connection's own limit. That lets a larger body go alone, and does not
-// stop a call that holds something, since the others may be waiting for its end.
-func (l *loan) admits(size int64) bool {
-	sh := l.share
-	return (l.size > 0 || sh.held == 0 || size <= sh.limit-sh.held) && l.fits(size)
+// exists reports whether there is that much room at all, however unfair it would be to take it.
+func (l *loan) exists(size int64) bool {
+	m := l.share.memory
+	return size-l.size <= m.limit-m.used
+}
+
+// obtain makes the loan at least size, if that fits with the connection's own limit too. That lets a larger
+// body go alone, and does not stop a call that holds something, since the others may be waiting for its end.
+// For that reason one such call at a time may also have any room that exists.
+func (l *loan) obtain(size int64) bool {
+	switch sh, m := l.share, l.share.memory; {
+	case l.size == 0 && sh.held > 0 && size > sh.limit-sh.held:
+		return false
+	case l.fits(size):
+	case l.size > 0 && (m.favoured == nil || m.favoured == l) && l.exists(size):
+		m.favoured = l
+	default:
+		return false
+	}
+	l.set(max(size, l.size))
+	return true
 }
 
 func (l *loan) set(size int64) {
@@ -77,6 +95,9 @@ func (l *loan) set(size int64) {
 	}
 	sh, more := l.share, size-l.size
 	l.size, sh.held, sh.memory.used = size, sh.held+more, sh.memory.used+more
+	if size == 0 && sh.memory.favoured == l {
+		sh.memory.favoured = nil
+	}
 	if more < 0 {
 		sh.returns++
 		sh.memory.admit()
@@ -92,11 +113,7 @@ func (l *loan) try(size int64) bool {
 }
 
 func (l *loan) grow(size int64) bool {
-	ok := (l.size > 0 || l.share.place == nil) && l.admits(size)
-	if ok {
-		l.set(max(size, l.size))
-	}
-	return ok
+	return (l.size > 0 || l.share.place == nil) && l.obtain(size)
 }
 
 // await makes the loan at least size.
@@ -180,10 +197,9 @@ func (sh *share) admit() {
 	m := sh.memory
 	for sh.claims.Len() > 0 {
 		c := oldest(&sh.claims)
-		if !c.loan.admits(c.size) {
+		if !c.loan.obtain(c.size) {
 			return
 		}
-		c.loan.set(max(c.size, c.loan.size))
 		c.decide(&sh.claims, nil)
 		m.turns++
 		m.waiting.MoveToBack(sh.place)

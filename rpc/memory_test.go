@@ -359,6 +359,28 @@ func TestReserveDoesNotWaitForItsOwnCall(t *testing.T) {
 	})
 }
 
+// Each call holds the room of its request, and together they leave none that another may grow into.
+func TestCallsThatHoldMemoryDoNotAllWaitForMore(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: 16 * mib}, func(t *testing.T, s *service) {
+		s.HandleFunc("grow", func(ctx context.Context, req []byte) ([]byte, error) {
+			<-time.After(time.Second)
+			return req, Reserve(ctx, int64(len(req)))
+		})
+		s.markKnown("grow")
+		var calls []<-chan error
+		for range 8 {
+			c := s.client(t, nil)
+			for range 12 {
+				calls = append(calls, startCall(t.Context(), c, "grow", make([]byte, 256*kib)))
+			}
+		}
+		for _, call := range calls {
+			must(t, <-call)
+		}
+		wantMemory(t, s, 0, 0)
+	})
+}
+
 func TestLostConnectionGivesBackItsCallsMemory(t *testing.T) {
 	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
 		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: vast(1)}, nil })
