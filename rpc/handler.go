@@ -27,7 +27,7 @@ const (
 )
 
 type handler struct {
-	// lastReply is the size of its last large reply, halved with each smaller one. It is first for alignment.
+	// lastReply is the size of its largest recent reply. It fades slowly with large ones, and fast with small ones. It is first for alignment.
 	lastReply atomic.Int64
 
 	method  string

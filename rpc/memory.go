@@ -142,13 +142,14 @@ func (l *loan) await(ctx context.Context, size int64) *Error {
 	})
 }
 
-// settle makes the loan that of a reply which exists, and so cannot wait.
+// settle makes the loan that of a reply which has been made, and so cannot wait. One that is near what
+// its call had room for need not be fair.
 func (l *loan) settle(size int64) bool {
 	m := l.share.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	size = m.counted(size)
-	if !l.fits(size) {
+	if !l.fits(size) && (size > 2*l.size || !l.exists(size)) {
 		m.refused, size = time.Now(), 0
 	}
 	l.set(size)

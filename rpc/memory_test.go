@@ -381,6 +381,34 @@ func TestCallsThatHoldMemoryDoNotAllWaitForMore(t *testing.T) {
 	})
 }
 
+func TestRepliesThatVaryALittleAllFindRoom(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: 16 * mib}, func(t *testing.T, s *service) {
+		var count atomic.Int64
+		blob := make([]byte, 256*kib)
+		s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) {
+			<-time.After(time.Second)
+			return blob[:200*kib+count.Inc()*100], nil
+		})
+		get := func(c *Client) <-chan error {
+			return start(func() error {
+				_, err := c.Call(t.Context(), "get", nil)
+				return err
+			})
+		}
+		must(t, <-get(s.client(t, nil)))
+		var calls []<-chan error
+		for range 8 {
+			c := s.client(t, nil)
+			for range 16 {
+				calls = append(calls, get(c))
+			}
+		}
+		for _, call := range calls {
+			must(t, <-call)
+		}
+	})
+}
+
 func TestLostConnectionGivesBackItsCallsMemory(t *testing.T) {
 	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
 		s.HandleBuffers("get", func(context.Context, *Request) (Response, error) { return Response{Body: vast(1)}, nil })

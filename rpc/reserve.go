@@ -135,7 +135,7 @@ func (c *serverCall) countReply(size int64, queued bool) bool {
 		counted = min(size, c.s.share.limit)
 	}
 	if last := h.lastReply.Load(); size > chunkSize {
-		h.lastReply.Store(max(counted, last/2))
+		h.lastReply.Store(max(counted, last-last/16))
 	} else if last > 2*chunkSize {
 		h.lastReply.Store(last / 2)
 	} else if last > 0 {
