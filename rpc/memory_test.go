@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"runtime"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -367,12 +368,14 @@ func TestCallsThatHoldMemoryDoNotAllWaitForMore(t *testing.T) {
 			return req, Reserve(ctx, int64(len(req)))
 		})
 		s.markKnown("grow")
-		var calls []<-chan error
+		var clients []*Client
 		for range 8 {
-			c := s.client(t, nil)
-			for range 12 {
-				calls = append(calls, startCall(t.Context(), c, "grow", make([]byte, 256*kib)))
-			}
+			clients = append(clients, s.client(t, nil))
+		}
+		var calls []<-chan error
+		for _, c := range slices.Repeat(clients, 12) {
+			calls = append(calls, startCall(t.Context(), c, "grow", make([]byte, 256*kib)))
+			synctest.Wait()
 		}
 		for _, call := range calls {
 			must(t, <-call)
