@@ -440,6 +440,32 @@ func TestRefusedCallsKeepNoBodies(t *testing.T) {
 	}
 }
 
+func TestUnreadHeadersAndErrorsAreBounded(t *testing.T) {
+	const calls = 400
+	for _, fails := range []bool{false, true} {
+		s := pipe().serve(t, &ServerConfig{Config: Config{StallTimeout: time.Hour}, MaxMemory: mib})
+		var ran atomic.Int32
+		s.HandleBuffers("stat", func(context.Context, *Request) (Response, error) {
+			defer ran.Inc()
+			if fails {
+				return Response{}, &Error{Code: NotFound, Details: string(make([]byte, 60*kib))}
+			}
+			return Response{Header: make([]byte, 60*kib)}, nil
+		})
+		f := newFreezer(s.on.connect(t, s.address))
+		c := NewClient(f, nil)
+		mustEcho(t, c, 0)
+		f.frozen.Store(true)
+		before := heapWithoutPools()
+		for range calls {
+			startCall(t.Context(), c, "stat", nil)
+		}
+		until(t, "all have run", func() bool { return ran.Load() == calls })
+		until(t, "the heap is small", func() bool { return heapWithoutPools()-before < 10*mib })
+		must(t, errors.Join(c.Close(), s.Close(), s.Shutdown(patient(t))))
+	}
+}
+
 // Each client asks for all that it can, and takes no reply.
 func TestWorstCaseMemory(t *testing.T) {
 	cfg := ServerConfig{MaxMemory: 8 * mib, MaxConnections: 4, MaxCalls: 48, MaxStreams: 1, MaxBytesInFlight: 64 * mib}

@@ -33,14 +33,14 @@ func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	case err != nil:
 	case len(m.header) > s.peer.maxHeader:
 		err = errorf(ResourceExhausted, "the reply's header is %d bytes, and the client's MaxHeaderSize is %d", len(m.header), s.peer.maxHeader)
-	case !c.countReply(m.size, hold):
+	case !c.countReply(c.noteReply(m.size), len(m.header), hold):
 		err = errNoRoomForReply
 	}
 	if c.refusal == nil && !c.handler.known.Load() {
 		c.answeredFirst()
 	}
 	if err != nil { // the wait for the client must not keep what nothing counts
-		m = c.status(err)
+		m = c.countedStatus(err, hold)
 		c.release()
 	}
 	if m.size <= chunkSize {
@@ -62,6 +62,15 @@ func (c *serverCall) status(err error) message {
 	}
 	c.s.stats.errors.Inc()
 	return statusMessage(err, c.s.peer.maxHeader)
+}
+
+// countedStatus is status for one that may have to wait for the client.
+func (c *serverCall) countedStatus(err error, hold bool) message {
+	m := c.status(err)
+	if !c.countReply(0, m.headerSize(), hold) {
+		return statusMessage(errNoRoomForReply, c.s.peer.maxHeader)
+	}
+	return m
 }
 
 // reply sends one that ends the call.

@@ -127,12 +127,11 @@ func (c *serverCall) admit(ctx context.Context) (err *Error) {
 
 var errNoRoomForReply = errorf(ResourceExhausted, "the handler has run, but the server's MaxMemory has no room for its reply; try again later, raise that, or have the handler call Reserve")
 
-// countReply reports whether the server may keep a reply of that size until the client has it.
-// queued says that the reply is sure of room in the writer.
-func (c *serverCall) countReply(size int64, queued bool) bool {
+// noteReply learns from a reply's body, and returns how much of it counts.
+func (c *serverCall) noteReply(size int64) (counted int64) {
 	h, counted := c.handler, size
 	if h.plain == nil { // as a rule, such a large one is a mapped file
-		counted = min(size, c.s.share.limit)
+		counted = min(size, max(c.s.share.limit, chunkSize+1))
 	}
 	if last := h.lastReply.Load(); size > chunkSize {
 		h.lastReply.Store(max(counted, last-last/16))
@@ -141,8 +140,21 @@ func (c *serverCall) countReply(size int64, queued bool) bool {
 	} else if last > 0 {
 		h.lastReply.Store(0)
 	}
-	if queued || size == 0 || size <= chunkSize && c.s.out.hasRoom(callQueueLimit) {
+	return counted
+}
+
+// freeHeader is the size up to which a header, or an error's text, is part of what any call costs.
+const freeHeader = 1 << 10
+
+// countReply reports whether the server may keep a reply until the client has it. queued says that
+// the reply is sure of room in the writer.
+func (c *serverCall) countReply(body int64, header int, queued bool) bool {
+	if header <= freeHeader {
+		header = 0
+	}
+	size := body + int64(header)
+	if queued || size == 0 || body <= chunkSize && c.s.out.hasRoom(callQueueLimit) {
 		return true
 	}
-	return c.holding().settle(counted)
+	return c.holding().settle(size)
 }

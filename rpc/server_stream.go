@@ -53,7 +53,7 @@ func (c *serverCall) finishStream(err error, flags frameFlags) {
 	if failure != nil && (err == nil || errors.Is(err, context.Canceled)) {
 		err = failure
 	}
-	m := c.status(err)
+	m := c.countedStatus(err, false)
 	if !lent {
 		c.reply(flags, &m, false)
 		return
