@@ -14,9 +14,10 @@ type memory struct {
 	patience time.Duration
 
 	// mu guards the fields below, and those of every share and loan.
-	mu      sync.Mutex
-	used    int64
-	waiting list.List // of *share
+	mu sync.Mutex
+	// used includes copies, which is what the copies of streams' messages hold.
+	used, copies int64
+	waiting      list.List // of *share
 	// turns counts the claims that have been granted, and refused is when a reply last found no room.
 	turns   uint64
 	refused time.Time
@@ -216,7 +217,11 @@ func (sh *share) admit() {
 func (m *memory) take(held *int64, n int64) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	ok := *held+n <= m.limit-m.used-n
+	return m.takeFrom(m.limit-m.used, held, n)
+}
+
+func (m *memory) takeFrom(free int64, held *int64, n int64) bool {
+	ok := *held+n <= free-n
 	if ok {
 		*held, m.used = *held+n, m.used+n
 	}
@@ -228,6 +233,25 @@ func (m *memory) give(held *int64, n int64) {
 	defer m.mu.Unlock()
 	*held, m.used = *held-n, m.used-n
 	m.admit()
+}
+
+// takeCopy is take for the copy of a stream's message. That may lie unread for ever, and a Send can do
+// without it, so all of them together get a quarter of the budget.
+func (m *memory) takeCopy(held *int64, n int64) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	ok := m.takeFrom(min(m.limit-m.used, m.limit/4-m.copies), held, n)
+	if ok {
+		m.copies += n
+	}
+	return ok
+}
+
+func (m *memory) giveCopy(held *int64, n int64) {
+	m.mu.Lock()
+	m.copies -= n
+	m.mu.Unlock()
+	m.give(held, n)
 }
 
 // Small calls and messages come unasked. A connection may hold freeArrivals of them outside the

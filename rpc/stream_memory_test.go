@@ -31,6 +31,26 @@ func TestStreamCopiesOnlyWhatMaxMemoryHolds(t *testing.T) {
 	})
 }
 
+func TestUnreadStreamsLeaveMostOfTheMemory(t *testing.T) {
+	const limit = 16 * mib
+	inBubble(t, ServerConfig{MaxMemory: limit}, func(t *testing.T, s *service) {
+		message := make([]byte, 256*kib)
+		s.HandleStream("watch", func(_ context.Context, st *Stream) (err error) {
+			for err == nil {
+				err = st.Send(message)
+			}
+			return err
+		})
+		for range 20 {
+			_, err := s.client(t, nil).OpenStream(t.Context(), "watch")
+			must(t, err)
+			synctest.Wait()
+		}
+		wantMemory(t, s, limit/8, limit/4)
+		mustEcho(t, s.client(t, nil), 4*mib)
+	})
+}
+
 // Each stream's window alone would let it queue 256 KiB ahead of every reply.
 func TestStreamsShareTheWritersQueue(t *testing.T) {
 	const streams, size = 16, 16 * kib

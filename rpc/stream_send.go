@@ -154,7 +154,7 @@ func (st *Stream) offer(header []byte, body [][]byte, inPlace bool) (await func(
 		defer func() { <-st.s.bulkTurn }()
 	}
 	server := st.server
-	if copied == 0 || server != nil && !server.share.memory.take(&server.copies, size) {
+	if copied == 0 || server != nil && !server.share.memory.takeCopy(&server.copies, size) {
 		st.uncopy(copied)
 		return st.lend(header, body, inPlace)
 	}
@@ -162,7 +162,7 @@ func (st *Stream) offer(header []byte, body [][]byte, inPlace bool) (await func(
 	free := func() {
 		messageCopies.Put(buf)
 		if server != nil {
-			server.share.memory.give(&server.copies, size)
+			server.share.memory.giveCopy(&server.copies, size)
 		}
 		st.uncopy(copied)
 	}
