@@ -281,6 +281,26 @@ func TestHostileServer(t *testing.T) {
 }
 
 // The READ costs the path, and the connection goes on.
+func TestReplyDoesNotWaitForTheBodyBehindItsCall(t *testing.T) {
+	s := fabric.serve(t, nil)
+	s.markQuick("echo")
+	p := s.rawConnect(t, 0)
+	p.call(1, "echo-buffers", mib)
+	begun := appendFrame(nil, kindBytes, 0, p.expectPull().tag, encodeCount(mib))
+	p.write(append(rawMessage(kindCall, 0, 2, message{name: []byte("echo")}), begun...))
+	if id := p.expect(kindReply).id; id != 2 {
+		t.Errorf("call %d was answered", id)
+	}
+}
+
+// The call and its end arrive together, so the server's own deadline is still far off.
+func TestCallThatExpiredOnItsWayIsCancelled(t *testing.T) {
+	s := fabric.serve(t, nil)
+	g, p := s.gate("wait"), s.rawConnect(t, 0)
+	p.write(appendFrame(rawMessage(kindCall, 0, 1, message{name: []byte("wait"), word: uint64(time.Hour)}), kindEnd, flagExpired, 1))
+	await(t, await(t, g.entered).Done())
+}
+
 func TestOfferWithAFalseKeyIsPulledAgain(t *testing.T) {
 	p := serveLimited(t, testenv.Patience).rawConnect(t, featureRead)
 	p.call(1, "echo", largeSize)

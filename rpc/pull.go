@@ -216,6 +216,7 @@ func (s *session) bytesArrived(f frame) error {
 	if err != nil {
 		return err
 	}
+	s.out.flush() // what was held for the end of the buffered frames must not wait for these bytes
 	p, err := s.pullFor(f.id, size)
 	for left := size; err == nil && (left > 0 || len(s.in.buffered()) == 0); {
 		var n int

@@ -278,9 +278,9 @@ func (s *serverSession) endArrived(f frame) {
 		return // it crossed the reply
 	}
 	c.ended = true
-	// An expired call is left to its own deadline, which is later only by the time
-	// in transit. The handler then sees DeadlineExceeded rather than Canceled.
-	if f.flags&flagExpired == 0 || c.deadline.IsZero() {
+	// An expired call is left to its own deadline, so that the handler sees DeadlineExceeded rather than
+	// Canceled. That is about now, unless the call was held up on its way.
+	if f.flags&flagExpired == 0 || c.deadline.IsZero() || time.Until(c.deadline) > s.cfg.StallTimeout/stallSteps {
 		c.cancel()
 	}
 	if c.onEnd != nil {
