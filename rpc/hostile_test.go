@@ -301,6 +301,20 @@ func TestCallThatExpiredOnItsWayIsCancelled(t *testing.T) {
 	await(t, await(t, g.entered).Done())
 }
 
+// The goroutine that wrote before may have taken the interruption that was meant for this one.
+func TestBodyIsNotBegunAfterItsContextHasEnded(t *testing.T) {
+	c := tcp.serve(t, nil).client(t, nil)
+	mustEcho(t, c, 0)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	s := c.current.Load()
+	s.out.awaitWritten()
+	if n, err := s.out.sendBytes(ctx, 1, [][]byte{{1}}); n != 0 || err != nil {
+		t.Errorf("it sent %d bytes, with %v", n, err)
+	}
+	mustEcho(t, c, 8)
+}
+
 func TestOfferWithAFalseKeyIsPulledAgain(t *testing.T) {
 	p := serveLimited(t, testenv.Patience).rawConnect(t, featureRead)
 	p.call(1, "echo", largeSize)

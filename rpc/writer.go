@@ -253,7 +253,7 @@ var intact = []byte{intactMark}
 // of it. If ctx ends in the middle, a copy of the rest is queued. It fails only with the memory, which
 // the peer then learns. The caller has the bulkTurn, and has the end of ctx call interrupt.
 func (w *writer) sendBytes(ctx context.Context, tag uint64, body [][]byte) (n int, err error) {
-	ahead := w.takeOver(ctx.Done())
+	ahead := w.takeOver(ctx)
 	if ahead == nil {
 		return 0, nil
 	}
@@ -278,13 +278,13 @@ func (w *writer) sendBytes(ctx context.Context, tag uint64, body [][]byte) (n in
 }
 
 // takeOver makes the caller the goroutine that drains, and returns the queue, or else nil.
-func (w *writer) takeOver(cancel <-chan struct{}) (ahead *[]byte) {
+func (w *writer) takeOver(ctx context.Context) (ahead *[]byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.wanted = true
-	ready := w.await(cancel, func() bool { return !w.draining })
+	ready := w.await(ctx.Done(), func() bool { return !w.draining })
 	w.wanted = false
-	if !ready {
+	if !ready || ctx.Err() != nil { // the last to drain may have cleared the interruption for that
 		w.start()
 		return nil
 	}
