@@ -86,6 +86,7 @@ func (c *Conn) CloseWrite() error {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		err = c.finish(c.cfg.CloseTimeout, true)
+		c.takeLateRecords()
 	}
 	w.news.Or(newsShut)
 	shutErr := socket.Cause(c.sock.TCP.CloseWrite())

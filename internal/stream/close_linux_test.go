@@ -135,6 +135,20 @@ func TestTailOfAPeerThatHasExitedIsNotReset(t *testing.T) {
 	})
 }
 
+// An exit with unread input is a reset, and a record can arrive after the last Read has had its bytes.
+func TestRecordThatNoReadMetCostsNoTail(t *testing.T) {
+	onEachPath(t, func(t *testing.T, a, b *end, _ joiner) {
+		_, err := a.sock.TCP.Write(wire.Header{Kind: wire.Beat}.Append(nil))
+		must(t, err)
+		eventually(t, "the record has been noticed", func() bool { return !b.sock.Idle() && b.in.news.Load()&newsInput != 0 })
+		b.overflow()
+		b.fillKernel()
+		must(t, b.CloseWrite())
+		b.exit()
+		a.expectEnd(b)
+	})
+}
+
 // A device that fails can lose what it has confirmed.
 func TestConfirmedFramesAreSentAgainToAPeerThatLives(t *testing.T) {
 	a, b := joined(t, softJoiner(t))

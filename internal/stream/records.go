@@ -266,6 +266,14 @@ func (c *Conn) Pump() {
 	}
 }
 
+// takeLateRecords comes before bytes are left to TCP. A record can arrive after the Read that took its
+// bytes from the path. If it were still unread at an exit, the kernel would drop what it has not sent.
+func (c *Conn) takeLateRecords() {
+	if c.in.news.Load()&newsInput != 0 {
+		c.Pump()
+	}
+}
+
 func (c *Conn) readAhead() {
 	if r := &c.in; r.news.Load()&newsClosed == 0 {
 		c.tendInput()

@@ -300,6 +300,7 @@ func (w *writer) queue(kind wire.Kind, offset uint64, size int) {
 // writeTCP sends the pending records and a first part of bufs, in one system call.
 func (c *Conn) writeTCP() (int, error) {
 	w := &c.out
+	c.takeLateRecords()
 	unsure := c.unsure.Load()
 	if unsure {
 		c.Pump()
