@@ -6,11 +6,12 @@ import (
 	"slices"
 )
 
-// FirstMemory is the least time for which a failure is remembered, and StepLimit the most for
-// which a join waits.
+// FirstMemory is the least time for which a failure is remembered, StepLimit the most for
+// which a join waits, and QuestionLimit that for a question.
 const (
-	FirstMemory = firstMemory
-	StepLimit   = stepLimit
+	FirstMemory   = firstMemory
+	StepLimit     = stepLimit
+	QuestionLimit = questionLimit
 )
 
 // StatusOf is a connection's entry in Connections. So it makes none join.

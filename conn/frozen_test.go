@@ -106,6 +106,35 @@ func TestQuestionToAFrozenPeerGetsAnAnswer(t *testing.T) {
 	})
 }
 
+// Unix sockets are named after the port alone, and that of a frozen process still takes calls.
+func TestFrozenServerHoldsUpNoOtherWithItsPort(t *testing.T) {
+	aloneOnHost(t)
+	s := shmStack()
+	peer, address := s.startCounter(t)
+	peer.freeze(t)
+	_, port, _ := net.SplitHostPort(address)
+	l := s.listenOn(t, net.JoinHostPort("127.0.0.2", port))
+	wantWorking(t, s.dial(t, l.Addr().String()), s.accept(t, l))
+}
+
+func TestFrozenClientHoldsUpNoQuestionAboutAnother(t *testing.T) {
+	aloneOnHost(t)
+	s := shmStack().on("tcp")
+	l := s.listen(t)
+	peer := start(t, roleCommand(t, "idler", s.name, l.Addr().String(), "1"))
+	noError(t, get(s.accept(t, l), noise(0, 1)))
+	peer.freeze(t)
+	s.joining(lazily).dial(t, l.Addr().String())
+	s.accept(t, l)
+
+	plainTCP().dial(t, l.Addr().String())
+	began := time.Now()
+	s.expecting(conn.TCP).accept(t, l)
+	if took := time.Since(began); took >= conn.QuestionLimit {
+		t.Errorf("the question about a plain client took %v", took)
+	}
+}
+
 // The pause outlasts keep-alive's limit, and the silence after which a path is left.
 func TestFrozenPeerLives(t *testing.T) {
 	t.Parallel()

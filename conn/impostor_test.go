@@ -166,13 +166,17 @@ func TestDialerThatWasNotHeardCallsAgain(t *testing.T) {
 			return err
 		}
 		_ = first.Close()
-		second, err := mock.Accept()
-		if err != nil {
-			return err
+		for range 2 { // a Find, and the request
+			call, err := mock.Accept()
+			if err != nil {
+				return err
+			}
+			b := make([]byte, 1<<10)
+			if err := errors.Join(errorOf(call.Read(b)), errorOf(call.Write(make([]byte, 1<<10))), call.Close()); err != nil {
+				return err
+			}
 		}
-		defer second.Close()
-		b := make([]byte, 1<<10)
-		return errors.Join(errorOf(second.Read(b)), errorOf(second.Write(make([]byte, 1<<10))))
+		return nil
 	})
 	wantFallback(t, loopback("tcp", conn.TCP).dial(t, l.Addr().String()), conn.SHM, conn.Unproven, "")
 	waitAll(t, answering)
@@ -311,17 +315,16 @@ func TestDeskGivesNoRingWithoutTheSecret(t *testing.T) {
 
 // askDesk returns the refusal of the first desk for a port.
 func askDesk(port uint16, r desk.Request) error {
-	for call, err := range desk.Calls(wire.Listener, port, 0, 0) {
-		if err != nil {
-			return err
-		}
-		answer, err := call.Ask(context.Background(), r)
-		if err != nil || answer.Refusal == 0 {
-			return err
-		}
-		return setup.Refusal(answer.Refusal)
+	call, err := desk.Dial(wire.Listener, port, 0, 0)
+	if err != nil {
+		return err
 	}
-	return desk.ErrNobody
+	defer call.Close()
+	answer, err := call.Ask(context.Background(), r)
+	if err != nil || answer.Refusal == 0 {
+		return err
+	}
+	return setup.Refusal(answer.Refusal)
 }
 
 func TestDialerJoinsOnlyTheListenerThatHasItsSecret(t *testing.T) {

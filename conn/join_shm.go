@@ -15,7 +15,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
 
-// findWait is how long a desk of another user has to accept the connection, and so show that it has it.
+// findWait is how long a desk has to show that it has the connection, if the kernel says otherwise.
 const findWait = 200 * time.Millisecond
 
 var errElsewhere = fmt.Errorf("%w: the listener is on another host, or in another network namespace, and shared memory %w", syscall.ENETUNREACH, errNoWay)
@@ -34,7 +34,7 @@ func (c *connection) joinSHM(ctx context.Context, why motive, asked *asking) err
 	}
 	err = errElsewhere
 	if local {
-		err = route{transport: SHM, to: c.ends().listener}.try(why, func() error { return c.callDesks(ctx, why) })
+		err = route{transport: SHM, to: c.ends().listener}.try(why, func() error { return c.joinDirectly(ctx, why) })
 	}
 	if err == nil || !greeted || errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, setup.ErrRefusedBySluice) && !errors.Is(err, setup.Unknown) && !errors.Is(err, setup.OtherUser) {
 		return err
@@ -49,13 +49,14 @@ func (c *connection) joinSHM(ctx context.Context, why motive, asked *asking) err
 	case offer.Port == 0:
 		return errNotOffered
 	}
-	for call, err := range desk.Calls(wire.Listener, offer.Port, int(offer.Slot), int(offer.Slot)) {
-		if err != nil {
-			return err
-		}
-		return c.shareMemory(ctx, why, call, desk.Request{Verb: desk.Join}, call.UID)
+	call, err := desk.Dial(wire.Listener, offer.Port, int(offer.Slot), int(offer.Slot))
+	if err != nil {
+		return err
 	}
-	return desk.ErrNobody
+	defer call.Close()
+	ctx, cancel := stepContext(ctx, why)
+	defer cancel()
+	return c.shareMemory(ctx, call, desk.Request{Verb: desk.Join}, call.UID)
 }
 
 var errNotOffered = fmt.Errorf("%w %w: the listener offers none; its own Stats say why", syscall.ECONNREFUSED, setup.ErrRefusedBySluice)
@@ -64,44 +65,75 @@ func refusedBy(r setup.Refusal) error {
 	return fmt.Errorf("%w %w: %w", syscall.ECONNREFUSED, setup.ErrRefusedBySluice, r)
 }
 
-// callDesks tries each desk for the listener's port whose user has the other socket.
-func (c *connection) callDesks(ctx context.Context, why motive) error {
-	request := desk.Request{Verb: desk.Introduce, Dialer: c.ends().dialer, Listener: c.ends().listener}
+// joinDirectly offers a ring at the desk that has the connection, if its user has the other socket.
+func (c *connection) joinDirectly(ctx context.Context, why motive) error {
+	ctx, cancel := stepContext(ctx, why)
+	defer cancel()
+	call, err := c.callPeer(ctx, wire.Listener)
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	e := c.ends()
+	uid, err := ownerIs(call.UID, e.listener, e.dialer)
+	if err != nil {
+		return err
+	}
+	request := desk.Request{Verb: desk.Introduce, Dialer: e.dialer, Listener: e.listener}
 	if _, greeted, _ := c.stream.Secret(); greeted {
 		request.Verb = desk.Join
 	}
-	failure := desk.ErrNobody
-	for call, err := range desk.Calls(wire.Listener, c.ends().listener.Port(), 0, desk.Slots-1) {
-		if err != nil {
-			return err
-		}
-		uid, err := ownerIs(call.UID, c.ends().listener, c.ends().dialer)
-		if errors.Is(err, syscall.EACCES) && c.hasAccepted(ctx, call.Slot) {
-			uid, err = ownerIs(call.UID, c.ends().listener, c.ends().dialer)
-		}
-		if err == nil {
-			err = c.shareMemory(ctx, why, call, request, uid)
-		}
-		if !errors.Is(err, setup.Unknown) && !errors.Is(err, syscall.EACCES) {
-			return err
-		}
-		failure = err
-	}
-	return failure
+	return c.shareMemory(ctx, call, request, uid)
 }
 
-// hasAccepted has a desk accept the connection. Until then that belongs to the user who made the
-// listening socket, who may be another, as with socket activation.
-func (c *connection) hasAccepted(ctx context.Context, slot int) bool {
-	ctx, cancel := context.WithTimeout(ctx, findWait)
+// callPeer calls the desk that has the other end. It asks all for the port at once, so that a process
+// which has stalled holds up only its own connections.
+func (c *connection) callPeer(ctx context.Context, peer wire.Role) (*desk.Call, error) {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	for call, err := range desk.Calls(wire.Listener, c.ends().listener.Port(), slot, slot) {
-		if err == nil {
-			answer, err := call.Ask(ctx, desk.Request{Verb: desk.Find, Dialer: c.ends().dialer, Listener: c.ends().listener})
-			return err == nil && answer.Refusal == 0
+	type answer struct {
+		slot int
+		err  error
+	}
+	port, answers, asked := c.ends().listener.Port(), make(chan answer, desk.Slots), 0
+	call, failure := desk.Dial(peer, port, 0, desk.Slots-1)
+	for ; failure == nil; asked++ {
+		go func(call *desk.Call) { answers <- answer{call.Slot, c.findAt(ctx, call)} }(call)
+		call, failure = desk.Dial(peer, port, call.Slot+1, desk.Slots-1)
+	}
+	for range asked {
+		a := <-answers
+		if a.err == nil {
+			return desk.Dial(peer, port, a.slot, a.slot)
+		}
+		if errors.Is(failure, desk.ErrNobody) || errors.Is(failure, setup.Unknown) { // any other says more
+			failure = a.err
 		}
 	}
-	return false
+	return nil, failure
+}
+
+// findAt returns nil if the desk has the other end, and its user that socket. It closes the call. The user
+// is checked last: until a listener has accepted, that is the one who made the listening socket.
+func (c *connection) findAt(ctx context.Context, call *desk.Call) error {
+	defer call.Close()
+	e, theirs, ours := c.ends(), endOf(c.remote), endOf(c.local)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer time.AfterFunc(findWait, func() {
+		if _, err := ownerIs(call.UID, theirs, ours); err != nil || !socket.MayHold(call.PID, theirs, ours) {
+			cancel(setup.Unknown)
+		}
+	}).Stop()
+	answer, err := call.Ask(ctx, desk.Request{Verb: desk.Find, Dialer: e.dialer, Listener: e.listener})
+	// A nudge is harmless, so a dialer need not be told from others.
+	if _, err := ownerIs(call.UID, theirs, ours); err != nil && (c.listener == nil || call.UID >= 0) {
+		return err
+	}
+	if answer.Refusal != 0 || errors.Is(context.Cause(ctx), setup.Unknown) && err != nil {
+		return refusedBy(setup.Unknown)
+	}
+	return err
 }
 
 // ownerIs returns the user who has the TCP socket with these addresses, and fails unless that is
@@ -121,14 +153,12 @@ func ownerIs(caller int, local, remote netip.AddrPort) (int, error) {
 }
 
 // shareMemory offers a ring at a desk that is known to be the listener's, or can prove that.
-func (c *connection) shareMemory(ctx context.Context, why motive, call *desk.Call, request desk.Request, uid int) error {
+func (c *connection) shareMemory(ctx context.Context, call *desk.Call, request desk.Request, uid int) error {
 	secret := c.secret()
 	request.Messages, request.ID, request.Proof = c.backend.Messages, secret.ID(), shmProof(secret, wire.Dialer)
 	if request.Verb == desk.Introduce {
 		request.Secret = secret
 	}
-	ctx, cancel := stepContext(ctx, why)
-	defer cancel()
 	answer, err := call.Ask(ctx, request)
 	switch {
 	case err != nil:

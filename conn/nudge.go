@@ -137,11 +137,13 @@ func (d *dialerDesk) find(e ends) *connection {
 // serve needs no check of its caller: a join is harmless, and has checks of its own.
 func (d *dialerDesk) serve(call *desk.Call, r desk.Request) {
 	c := d.find(ends{r.Dialer, r.Listener})
-	if c == nil || r.Verb != desk.Nudge {
+	if c == nil || r.Verb != desk.Nudge && r.Verb != desk.Find {
 		call.Reply(desk.Answer{Refusal: uint8(setup.Unknown)})
 		return
 	}
-	c.settle()
+	if r.Verb == desk.Nudge {
+		c.settle()
+	}
 	call.Reply(desk.Answer{})
 }
 
@@ -150,15 +152,9 @@ func (c *connection) nudge(ctx context.Context) {
 	if c.allowed == only(TCP) || !hostaddr.IsLocal(addrPortOf(c.remote).Addr()) {
 		return
 	}
-	for call, err := range desk.Calls(wire.Dialer, c.ends().listener.Port(), 0, desk.Slots-1) {
-		if err != nil {
-			return
-		}
-		if _, err := ownerIs(call.UID, c.ends().dialer, c.ends().listener); err != nil && call.UID >= 0 {
-			continue
-		}
-		if answer, err := call.Ask(ctx, desk.Request{Verb: desk.Nudge, Dialer: c.ends().dialer, Listener: c.ends().listener}); err == nil && answer.Refusal == 0 {
-			return
-		}
+	if call, err := c.callPeer(ctx, wire.Dialer); err == nil {
+		defer call.Close()
+		e := c.ends()
+		_, _ = call.Ask(ctx, desk.Request{Verb: desk.Nudge, Dialer: e.dialer, Listener: e.listener}) // or else the answer is TCP
 	}
 }

@@ -2,7 +2,7 @@
 // namespace of a Linux host, to share memory.
 //
 // A desk is an abstract Unix socket that is named after the listener's TCP port. Several processes
-// may serve or dial one port, so each takes the first free slot, and a caller tries them in turn.
+// may serve or dial one port, so each takes the first free slot, and a caller asks them all.
 // Anyone can bind any name. So a name proves nothing, and the caller must check whom it has reached.
 package desk
 
@@ -21,7 +21,7 @@ const Slots = 64
 type Verb uint8
 
 const (
-	// Find asks a listener whether it has the connection, and has it accept that if it has not yet.
+	// Find asks whether the process has the connection, and has a listener accept that if it has not yet.
 	Find Verb = iota + 1
 	// Introduce gives a listener the Secret of a raw connection, and a segment for it.
 	Introduce

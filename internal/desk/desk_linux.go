@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"iter"
 	"math"
 	"os"
 	"strings"
@@ -101,7 +100,9 @@ func (d *Desk) run(serve func(*Call, Request)) {
 type Call struct {
 	// UID is the user at the other end, or -1 if the kernel cannot tell that from others.
 	UID int
-	// Slot is that of the desk that Calls has reached.
+	// PID is the process there, or zero if that is in another namespace.
+	PID int
+	// Slot is that of the desk that Dial has reached.
 	Slot    int
 	file    *os.File
 	raw     syscall.RawConn
@@ -112,7 +113,7 @@ func newCall(fd int) *Call {
 	c := &Call{UID: -1, file: os.NewFile(uintptr(fd), "call"), segment: -1}
 	c.raw, _ = c.file.SyscallConn() // which fails only for a nil file
 	if cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-		c.UID = Mapped(int(cred.Uid))
+		c.UID, c.PID = Mapped(int(cred.Uid)), int(cred.Pid)
 	}
 	return c
 }
@@ -134,31 +135,21 @@ func Mapped(uid int) int {
 	return uid
 }
 
-// Calls yields a call to each desk of the slots from first to last, and closes it afterwards.
-func Calls(role wire.Role, port uint16, first, last int) iter.Seq2[*Call, error] {
-	return func(yield func(*Call, error) bool) {
-		for slot := first; slot <= last; slot++ {
-			fd, err := newSocket()
-			if err != nil {
-				yield(nil, err)
-				return
-			}
-			// One that is full or frozen refuses too, and never makes this wait.
-			for ; slot <= last && unix.Connect(fd, name(role, port, slot)) != nil; slot++ {
-			}
-			if slot > last {
-				_ = unix.Close(fd)
-				return
-			}
+// Dial calls the first desk among the slots from first to last. Without one it returns ErrNobody.
+func Dial(role wire.Role, port uint16, first, last int) (*Call, error) {
+	fd, err := newSocket()
+	if err != nil {
+		return nil, err
+	}
+	for slot := first; slot <= last; slot++ {
+		if unix.Connect(fd, name(role, port, slot)) == nil { // one that is full refuses, and never makes this wait
 			c := newCall(fd)
 			c.Slot = slot
-			more := yield(c, nil)
-			c.Close()
-			if !more {
-				return
-			}
+			return c, nil
 		}
 	}
+	_ = unix.Close(fd)
+	return nil, ErrNobody
 }
 
 // Close ends the call, but not a ring that was made of it.

@@ -50,12 +50,10 @@ func open(t *testing.T, port uint16, serve func(*Call, Request)) *Desk {
 // call runs f on a call to the port's first desk.
 func call(t *testing.T, port uint16, f func(*Call)) {
 	t.Helper()
-	for c, err := range Calls(wire.Listener, port, 0, 0) {
-		must(t, err)
-		f(c)
-		return
-	}
-	t.Fatal("there is no desk")
+	c, err := Dial(wire.Listener, port, 0, 0)
+	must(t, err)
+	defer c.Close()
+	f(c)
 }
 
 func echo(c *Call, r Request) { c.Reply(Answer{Refusal: uint8(r.Verb), Proof: r.Proof}) }
@@ -105,9 +103,9 @@ func TestCallsReachEachDeskBehindAFreeSlot(t *testing.T) {
 		}
 	}
 	var reached []int
-	for c, err := range Calls(wire.Listener, port, 0, Slots-1) {
-		must(t, err)
+	for c, err := Dial(wire.Listener, port, 0, Slots-1); err == nil; c, err = Dial(wire.Listener, port, c.Slot+1, Slots-1) {
 		reached = append(reached, c.Slot)
+		c.Close()
 	}
 	if d := open(t, port, echo); !slices.Equal(reached, []int{2, Slots - 1}) || d.Slot != 0 {
 		t.Errorf("calls reached %v, and a new desk got slot %d", reached, d.Slot)

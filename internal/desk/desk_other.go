@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"iter"
 
 	"github.com/sluice-rdma/sluice/internal/path"
 	"github.com/sluice-rdma/sluice/internal/wire"
@@ -17,17 +16,16 @@ var errUnsupported = fmt.Errorf("%w: shared memory needs Linux", errors.ErrUnsup
 // Neither a Desk nor a Call can be had on this system.
 type (
 	Desk struct{ Slot uint8 }
-	Call struct{ UID, Slot int }
+	Call struct{ UID, PID, Slot int }
 )
 
 func Open(wire.Role, uint16, func(*Call, Request)) (*Desk, error) { return nil, errUnsupported }
 func Admit() error                                                { return errUnsupported }
 func Mapped(uid int) int                                          { return uid }
 
-func Calls(wire.Role, uint16, int, int) iter.Seq2[*Call, error] {
-	return func(func(*Call, error) bool) {}
-}
+func Dial(wire.Role, uint16, int, int) (*Call, error) { return nil, ErrNobody }
 
+func (*Call) Close()                                       {}
 func (*Desk) Close()                                       {}
 func (*Call) Ask(context.Context, Request) (Answer, error) { return Answer{}, errUnsupported }
 func (*Call) Reply(Answer)                                 {}

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/netip"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -24,12 +25,7 @@ const (
 // Owner returns the user who has the TCP socket with these addresses, in this network
 // namespace. Before Accept that is the user who listens.
 func Owner(local, remote netip.AddrPort) (uid int, err error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
-	if err != nil {
-		return 0, os.NewSyscallError("socket", err)
-	}
-	defer unix.Close(fd)
-	answer, err := lookUp(fd, local, remote)
+	answer, err := lookUp(local, remote)
 	if err != nil {
 		return 0, err
 	}
@@ -40,7 +36,7 @@ func Owner(local, remote netip.AddrPort) (uid int, err error) {
 		return 0, errNoSocket
 	case owned:
 	case state == stateEstablished || state == stateSynReceived:
-		answer, err = lookUp(fd, local, netip.AddrPortFrom(remote.Addr(), 0))
+		answer, err = lookUp(local, netip.AddrPortFrom(remote.Addr(), 0))
 		if err != nil {
 			return 0, err
 		}
@@ -50,10 +46,29 @@ func Owner(local, remote netip.AddrPort) (uid int, err error) {
 	return int(binary.NativeEndian.Uint32(answer[uidAt:])), nil
 }
 
+// MayHold reports false if the process is seen not to have that socket. It takes time for each descriptor.
+func MayHold(pid int, local, remote netip.AddrPort) bool {
+	answer, err := lookUp(local, remote)
+	if err != nil {
+		return false
+	}
+	inode, dir := binary.NativeEndian.Uint32(answer[inodeAt:]), fmt.Sprintf("/proc/%d/fd/", pid)
+	fds, err := os.ReadDir(dir)
+	return inode == 0 || err != nil || slices.ContainsFunc(fds, func(fd os.DirEntry) bool {
+		target, err := os.Readlink(dir + fd.Name())
+		return target == fmt.Sprintf("socket:[%d]", inode) || errors.Is(err, os.ErrPermission)
+	})
+}
+
 var errNoSocket = errors.New("no process in this network namespace has the other end of the TCP connection")
 
 // lookUp finds the socket that a packet from remote to local would reach, which may be a listener.
-func lookUp(fd int, local, remote netip.AddrPort) ([]byte, error) {
+func lookUp(local, remote netip.AddrPort) ([]byte, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	defer unix.Close(fd)
 	message := make([]byte, unix.NLMSG_HDRLEN+requestSize)
 	binary.NativeEndian.PutUint32(message, uint32(len(message)))
 	binary.NativeEndian.PutUint16(message[4:], unix.SOCK_DIAG_BY_FAMILY)
