@@ -11,6 +11,7 @@ import (
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
+	"github.com/sluice-rdma/sluice/internal/limits"
 	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -91,7 +92,7 @@ func (l *listener) awaitRoom() {
 func (l *listener) takeOne() error {
 	l.inKernel = true
 	l.mu.Unlock()
-	tcp, err := l.tcp.AcceptTCP()
+	tcp, err := withRoom(l.tcp.AcceptTCP)
 	l.mu.Lock()
 	l.inKernel = false
 	l.changed.Broadcast()
@@ -165,7 +166,7 @@ func (l *listener) drain() {
 			l.changed.Wait()
 		}
 		// An announced call must get through, though its connection has taken the last place.
-		if l.closed || l.gaveFile && !l.accepts || l.waiting() >= l.backlog+len(l.expected) || !socket.Pending(l.tcp) {
+		if l.closed || l.gaveFile && !l.accepts || !socket.Pending(l.tcp) || l.waiting() >= l.room()+len(l.expected) {
 			return
 		}
 		l.borrowed = true
@@ -173,6 +174,19 @@ func (l *listener) drain() {
 		if err := l.takeOne(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return // the program's Accept meets it too
 		}
+	}
+}
+
+// room returns how many connections may be taken ahead of Accept. The program may be leaving them
+// to the kernel so as to save its descriptors.
+func (l *listener) room() int {
+	switch limit := limits.Descriptors(); {
+	case l.demands():
+		return l.backlog
+	case descriptorsInUse(0) > limit/4*3:
+		return 0
+	default:
+		return min(l.backlog, limit/8)
 	}
 }
 
@@ -311,7 +325,9 @@ func (l *listener) tend() {
 	l.mu.Lock()
 	young := l.young
 	l.young, l.tending = nil, false
-	if !l.closed && !l.inKernel && l.unwatch == nil && l.allowed != only(TCP) {
+	// Another process may be ready for a connection that this one is not.
+	own := !l.shared || l.reusesPort || l.demands()
+	if own && !l.closed && !l.inKernel && l.unwatch == nil && l.allowed != only(TCP) {
 		l.unwatch, _ = socket.WatchListener(l.tcp, func() { go l.drain() }) // or else they wait for Accept
 	}
 	l.mu.Unlock()

@@ -5,8 +5,10 @@ package conn_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -23,7 +25,7 @@ func init() {
 	// It says how many connections work at once within a limit on descriptors, and how many had joined.
 	roles["crowd"] = func(args []string) error {
 		s := stackNamed(args[0])
-		if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: crowdLimit, Max: crowdLimit}); err != nil {
+		if err := limitDescriptors(); err != nil {
 			return err
 		}
 		l, err := s.tryListen(s.anyPort())
@@ -54,6 +56,72 @@ func init() {
 		}
 		fmt.Println(joined)
 		return nil
+	}
+}
+
+// limitDescriptors is for a role.
+func limitDescriptors() error {
+	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: crowdLimit, Max: crowdLimit})
+}
+
+func init() {
+	// It has connections on shm, lets files take all other descriptors, and then makes one more.
+	roles["hoarder"] = func([]string) error {
+		s := shmStack().on("tcp")
+		l, err := s.tryListen(s.anyPort())
+		if err := errors.Join(err, limitDescriptors()); err != nil {
+			return err
+		}
+		var ends []net.Conn
+		defer func() { runtime.KeepAlive(ends) }()
+		for i := range 9 {
+			for i == 8 && err == nil {
+				_, err = syscall.Dup(0)
+			}
+			client, err := s.tryDial(l.Addr().String())
+			for i == 8 && err == nil && errorOf(syscall.Dup(0)) == nil {
+			}
+			server, acceptErr := l.Accept()
+			if err := errors.Join(err, acceptErr); err != nil {
+				return err
+			}
+			client.(*conn.Conn).Transport()
+			ends = append(ends, client, server)
+		}
+		return nil
+	}
+	// It says its address, never accepts, and when its standard input ends says how many it has taken.
+	roles["doorman"] = func([]string) error {
+		if err := limitDescriptors(); err != nil {
+			return err
+		}
+		l, err := conn.Listen("sluice", "127.0.0.1:0")
+		if err != nil {
+			return err
+		}
+		fmt.Println(l.Addr())
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		fmt.Println(statsOf(l).Waiting)
+		return nil
+	}
+}
+
+func TestFastPathsGiveWayWhenFilesHaveTakenTheLastDescriptors(t *testing.T) {
+	aloneOnHost(t)
+	noError(t, start(t, roleCommand(t, "hoarder")).Wait())
+}
+
+func TestListenerTakesFewDescriptorsAheadOfAccept(t *testing.T) {
+	aloneOnHost(t)
+	peer := start(t, roleCommand(t, "doorman"))
+	address := says[string](t, peer)
+	for range crowdLimit / 2 {
+		plainTCP().dial(t, address)
+	}
+	time.Sleep(5 * moment)
+	noError(t, peer.stdin.Close())
+	if n := says[int](t, peer); n > crowdLimit/8 {
+		t.Errorf("it has taken %d connections", n)
 	}
 }
 

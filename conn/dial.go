@@ -110,7 +110,7 @@ func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*
 	if fast && s.allowed.has(SHM) {
 		d.ControlContext = hook.then(visit.begin)
 	}
-	tcp, err := d.DialContext(ctx, s.tcpNetwork, address)
+	tcp, err := withRoom(func() (net.Conn, error) { return d.DialContext(ctx, s.tcpNetwork, address) })
 	if err != nil {
 		return nil, err
 	}

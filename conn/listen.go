@@ -24,7 +24,8 @@ import (
 type ListenConfig struct {
 	// Backlog is how many connections the listener takes from the kernel ahead of Accept, to
 	// answer dialers that want a fast path at once. Others wait in the kernel's backlog, as
-	// with package net. The default is 1024.
+	// with package net. The default is 1024. Unless it demands a fast path, it takes no more than
+	// an eighth of the process's descriptors.
 	Backlog int
 
 	// These are as in [net.ListenConfig]. Every connection comes through that socket.
@@ -36,8 +37,8 @@ type ListenConfig struct {
 }
 
 // Listen listens on address, which has the form that [net.Listen] takes for TCP. It serves plain
-// TCP clients too, unless the network or the Transports demand a fast path. A transport that it
-// lacks or loses, it binds as soon as it can.
+// TCP clients too, unless the network or the Transports demand a fast path. If it lacks or
+// loses RDMA, it binds that as soon as it can.
 //
 // For RDMA it holds the same address and port on the network "tcp", and any free port on all of
 // the host's addresses on the network "sluice". A listener on a loopback address never uses RDMA.

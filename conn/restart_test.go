@@ -198,6 +198,17 @@ func TestSupervisorLeavesEveryDialToItsWorker(t *testing.T) {
 	})
 }
 
+func TestWorkerThatDoesNotAcceptLeavesClientsToTheOthers(t *testing.T) {
+	aloneOnHost(t)
+	s, plain := loopback("sluice", conn.TCP), plainTCP()
+	socket := plain.listen(t)
+	inherit(t, s, socket)
+	client := plain.dial(t, socket.Addr().String())
+	time.Sleep(5 * moment) // in which it must not take that
+	noError(t, socket.SetDeadline(patience()))
+	wantWorking(t, client, plain.accept(t, socket))
+}
+
 func TestSupervisorOfAPlainWorker(t *testing.T) {
 	aloneOnHost(t)
 	s, plain := loopback("tcp", conn.TCP), plainTCP()

@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"syscall"
+	"time"
 
 	"go.uber.org/atomic"
 
@@ -74,7 +76,7 @@ func (c *connection) admits(t Transport) error {
 		return c.disabled(t)
 	case Suspended(t):
 		return errSuspended
-	case !c.demands() && (descriptors.Load() >= int64(limit/8) || c.descriptorsInUse() > limit/4*3):
+	case !c.demands() && (descriptors.Load() >= int64(limit/8) || descriptorsInUse(c.stream.Socket().FD()) > limit/4*3):
 		return errDescriptors
 	case !c.stream.Socket().InOwnNamespace():
 		return errors.New("the socket is in another network namespace than the process, or no descriptor is left to find out")
@@ -84,13 +86,13 @@ func (c *connection) admits(t Transport) error {
 	return nil
 }
 
-// descriptorsInUse asks Linux 6.2 or later. Otherwise it goes by the socket's number, which is too
+// descriptorsInUse asks Linux 6.2 or later. Otherwise it goes by the number of a recent one, which is too
 // low if a path that was given up has left a gap.
-func (c *connection) descriptorsInUse() int {
+func descriptorsInUse(recent int) int {
 	if table, err := os.Stat("/proc/self/fd"); err == nil && table.Size() > 0 {
 		return int(table.Size())
 	}
-	return c.stream.Socket().FD()
+	return recent
 }
 
 var descriptorLimit = limits.Recent(limits.Descriptors)
@@ -98,12 +100,22 @@ var descriptorLimit = limits.Recent(limits.Descriptors)
 // makeRoom gives up a fast path for each new socket that finds the descriptors nearly used up. So
 // the process has as many connections as it would on TCP.
 func makeRoom(fd int) {
-	if descriptors.Load() == 0 || fd < descriptorLimit()/8*7 {
-		return
+	if descriptors.Load() > 0 && fd >= descriptorLimit()/8*7 {
+		giveUpAPath()
 	}
-	for _, c := range openConnections() {
-		if c.giveUp(0, errDescriptors) {
-			return
+}
+
+// withRoom tries open again while it lacks a descriptor, and a fast path has one to give.
+func withRoom[T any](open func() (T, error)) (T, error) {
+	for {
+		socket, err := open()
+		if !errors.Is(err, syscall.EMFILE) || !giveUpAPath() {
+			return socket, err
 		}
+		time.Sleep(10 * time.Millisecond) // in which both ends let go of it, as a rule
 	}
+}
+
+func giveUpAPath() bool {
+	return slices.ContainsFunc(openConnections(), func(c *connection) bool { return c.giveUp(0, errDescriptors) })
 }
