@@ -14,6 +14,7 @@ import (
 	"github.com/sluice-rdma/sluice/internal/coarse"
 	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/poller"
+	"github.com/sluice-rdma/sluice/internal/setup"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/wire"
 )
@@ -36,7 +37,7 @@ const (
 	// stepLimit bounds each wait for the peer, unless the dial demands a path.
 	stepLimit = 4 * time.Second
 	// The pause after a join that has failed doubles from firstPause: to lostPause for a connection
-	// that has had a path, and otherwise to lastPause. It starts over once a path has lasted lostPause.
+	// that has had a path or meets a suspension, and otherwise to lastPause. It starts over once a path has lasted lostPause.
 	firstPause = 250 * time.Millisecond
 	lostPause  = 5 * time.Second
 	lastPause  = time.Minute
@@ -140,7 +141,12 @@ func (c *connection) stopJoining() {
 // errNoWay is a transport's error where it could never reach the peer, which needs no Fallback.
 var errNoWay = errors.New("it does not lead there")
 
-// joinBest tries the transports, best first. Its error is that of the last which could have served.
+// isSuspension reports whether either end may have called Suspend, and so may call Resume at any time.
+func isSuspension(err error) bool {
+	return errors.Is(err, errSuspended) || errors.Is(err, setup.Unwilling)
+}
+
+// joinBest tries the transports, best first. Its error is a suspension, or that of the last which could have served.
 func (c *connection) joinBest(ctx context.Context, why motive) (fallbacks []Fallback, failure error) {
 	if err := c.stream.CanInstall(); err != nil {
 		return nil, err
@@ -163,7 +169,9 @@ func (c *connection) joinBest(ctx context.Context, why motive) (fallbacks []Fall
 		case errors.Is(err, errNoWay) && c.allowed != only(t):
 			continue
 		case c.allowed.has(t):
-			failure = err
+			if !isSuspension(failure) {
+				failure = err
+			}
 		case c.network == "rdma" || c.network == "shm":
 			continue
 		}
@@ -190,7 +198,7 @@ func (c *connection) joinEnded(fallbacks []Fallback, err error) {
 	if errors.Is(err, errCrowded) { // which is no failure. In step, the same crowd would meet again
 		c.notBefore = poller.Now() + rand.N(firstPause)
 	} else {
-		c.backOff()
+		c.backOff(c.info.Tied || isSuspension(err))
 	}
 	if c.info.Tied && (c.offer == nil || !c.offer.Closed || c.transport == SHM) {
 		c.rejoinLater()
@@ -206,9 +214,9 @@ func (c *connection) reportFallback(f Fallback) {
 	go c.log.Info("sluice: transport passed over", "remote", c.remote, "transport", f.Transport.String(), "reason", string(f.Reason), "detail", f.Detail)
 }
 
-func (c *connection) backOff() {
+func (c *connection) backOff(hopeful bool) {
 	longest := lastPause
-	if c.info.Tied {
+	if hopeful {
 		longest = lostPause
 	}
 	c.pause = min(max(2*c.pause, firstPause), longest)
@@ -220,7 +228,7 @@ func (c *connection) scheduleRejoin() {
 	if poller.Now()-c.joined > lostPause {
 		c.pause = 0
 	}
-	c.backOff()
+	c.backOff(true)
 	c.rejoinLater()
 }
 
@@ -237,7 +245,7 @@ func (c *connection) rejoinLater() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.pause < lostPause { // the outage may be what keeps it quiet
-			c.backOff()
+			c.backOff(true)
 			c.rejoinLater()
 		}
 	})

@@ -54,6 +54,18 @@ func TestFailuresAreRememberedForLongerEachTime(t *testing.T) {
 	}
 }
 
+func TestJoinIsSoonTriedAgainAfterASuspension(t *testing.T) {
+	for _, err := range []error{errSuspended, refusedBy(setup.Unwilling)} {
+		c := new(connection)
+		for range 20 {
+			c.joinEnded(nil, err)
+		}
+		if c.pause > lostPause {
+			t.Errorf("after %q the pause is %v", err, c.pause)
+		}
+	}
+}
+
 func TestPassingFailuresAreNotRemembered(t *testing.T) {
 	withOwnRoutes(t, func(t *testing.T) {
 		for _, cause := range []error{context.Canceled, net.ErrClosed, syscall.ENOMEM, syscall.EMFILE, refusedBy(setup.Busy), refusedBy(setup.Unknown), nil} {
