@@ -232,12 +232,23 @@ func TestUnlikeVersionsSaySo(t *testing.T) {
 	noError(t, put(server, refusal))
 	wantError(t, readError(client), syscall.ECONNREFUSED, newer, "upgrade")
 
+	client, server = connect(t, s, plainTCP())
+	noError(t, errors.Join(put(server, refusal), server.Close()))
+	wantError(t, writeForever(client), syscall.ECONNREFUSED, newer, "upgrade")
+
 	client, server = connect(t, plainTCP(), s)
 	greeting := wire.Greeting{}.Append(nil)
 	greeting[at]++
 	noError(t, put(client, greeting))
 	wantError(t, readError(server), syscall.ECONNREFUSED, newer, "upgrade")
 	noError(t, getLast(client, wire.Refusal()))
+}
+
+func TestDialerSaysWhatToCheckIfAPlainServerHangsUp(t *testing.T) {
+	aloneOnHost(t)
+	client, server := connect(t, loopback("sluice", conn.TCP).joining(lazily), plainTCP())
+	noError(t, server.Close())
+	wantFallback(t, client, conn.SHM, conn.Refused, `listens on the network "sluice"`)
 }
 
 func TestMessagesDoNotMeetBytes(t *testing.T) {

@@ -139,7 +139,7 @@ func (c *connection) stopJoining() {
 }
 
 // errNoWay is a transport's error where it could never reach the peer, which needs no Fallback.
-var errNoWay = errors.New("it does not lead there")
+var errNoWay = errors.New("does not lead there")
 
 // isSuspension reports whether either end may have called Suspend, and so may call Resume at any time.
 func isSuspension(err error) bool {
@@ -320,8 +320,8 @@ func (c *connection) awaitOffer(ctx context.Context, why motive) (offer wire.Off
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = errNoOffer
-	case errors.Is(err, stream.ErrEnded):
-		err = fmt.Errorf("%w: %w", syscall.ECONNREFUSED, err)
+	case errors.Is(err, stream.ErrEnded), errors.Is(err, syscall.ECONNRESET):
+		err = fmt.Errorf(`%w: %w; check that it listens on the network "sluice"`, syscall.ECONNREFUSED, stream.ErrEnded)
 	}
 	return offer, err
 }

@@ -11,6 +11,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/atomic"
@@ -121,9 +122,11 @@ const readOffWrapped = "the connection is not a *conn.Conn; READ would bypass a 
 
 // whyNoRead returns nothing if this end can use READ.
 func (s *session) whyNoRead() string {
-	switch {
+	switch _, plain := s.conn.(*net.TCPConn); {
 	case s.cfg.ReadThreshold < 0:
 		return "ReadThreshold is negative"
+	case plain:
+		return "the connection is package net's; use package conn, and do not set SLUICE_TRANSPORTS=off"
 	case s.stream == nil:
 		return readOffWrapped
 	}
@@ -162,7 +165,7 @@ func (s *session) readOpening() (frame, error) {
 	hello, err := s.in.await(s.conn.Read)
 	switch {
 	case err != nil:
-		return hello, fmt.Errorf("reading the handshake: %w", err)
+		return hello, fmt.Errorf(`reading the handshake: %w; a client on the network "sluice" needs a server on that`, err)
 	case hello.kind != kindHello:
 		return hello, violation("it sent no hello after its preface")
 	}
@@ -176,7 +179,10 @@ func (s *session) readPreface() error {
 			s.peer, s.in.start = p, s.in.start+size
 			return err
 		}
-		if _, err := s.in.fill(s.conn.Read); err != nil {
+		switch _, err := s.in.fill(s.conn.Read); {
+		case errors.Is(err, syscall.ECONNREFUSED): // which has a better reason
+			return err
+		case err != nil:
 			return fmt.Errorf("%w (it ended the handshake: %w)", errForeign, err)
 		}
 	}

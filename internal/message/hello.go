@@ -51,12 +51,14 @@ func (h Hello) Append(b []byte) []byte {
 	return append(b, h.Data...)
 }
 
+var errForeign = fmt.Errorf("%w: the peer is another program, or uses package conn; check the address, and use package cm on both ends", syscall.ECONNREFUSED)
+
 // ReadHello reads one, and nothing after it.
 func ReadHello(r io.Reader) (Hello, error) {
 	var b [helloSize]byte
 	_, err := io.ReadFull(r, b[:len(helloMagic)])
 	if err == nil && string(b[:len(helloMagic)]) != helloMagic {
-		return Hello{}, wire.ErrOtherKind
+		return Hello{}, errForeign
 	}
 	if err == nil {
 		_, err = io.ReadFull(r, b[len(helloMagic):])

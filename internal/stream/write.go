@@ -405,6 +405,10 @@ func (c *Conn) outputFailed(err error) error {
 		return c.interrupted(&c.out.side, err)
 	}
 	c.out.pending = nil
+	c.Pump()
+	if why := c.whyEnded(); errors.Is(why, syscall.ECONNREFUSED) { // the peer has said why it hung up
+		return why
+	}
 	return err
 }
 

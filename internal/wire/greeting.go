@@ -77,7 +77,7 @@ func CheckAnswer(b []byte) error {
 	case len(b) <= len(ListenerMagic):
 		return nil
 	case bytes.HasPrefix(b, []byte(DialerMagic)):
-		return fmt.Errorf(`%w: the server does not listen on the network "sluice"; use that on both ends, or dial "tcp"`, syscall.ECONNREFUSED)
+		return fmt.Errorf(`%w: the server does not listen on the network "sluice"; use that on both ends, or with package conn dial "tcp"`, syscall.ECONNREFUSED)
 	case !bytes.HasPrefix(b, []byte(ListenerMagic)):
 		return nil
 	case b[4] != Version:
