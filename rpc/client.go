@@ -131,6 +131,8 @@ func (c *Client) connect(ctx context.Context) *Error {
 		e := unavailable(err)
 		if ctx.Err() != nil {
 			e.Code = CodeOf(ctx.Err())
+		} else if c.cfg.WaitForServer && (errors.As(err, new(net.UnknownNetworkError)) || errors.As(err, new(*net.AddrError))) {
+			e.Code = InvalidArgument // which no wait will mend
 		}
 		return e.unsent()
 	}

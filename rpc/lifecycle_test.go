@@ -255,3 +255,12 @@ func TestServerCloseWaitsForNoClient(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitForServerDoesNotWaitForAWrongAddress(t *testing.T) {
+	for _, to := range [][2]string{{"SHM", "127.0.0.1:1"}, {"tcp", "127.0.0.1"}} {
+		c, err := Dial(t.Context(), to[0], to[1], &ClientConfig{WaitForServer: true})
+		must(t, err)
+		wantError(t, roundTrip(patient(t), c, "echo", nil), InvalidArgument, notSent, "")
+		must(t, c.Close())
+	}
+}
