@@ -130,7 +130,8 @@ func (p *Pool) growAhead(c *class) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for range ahead {
-		if p.grow(c, false) != nil || c.slabSize() >= ahead*c.size {
+		// Without room, the next round would only displace this one's slab.
+		if p.grow(c, false) != nil || c.slabSize() >= ahead*c.size || !c.ledger.admits(c.size, false) {
 			break
 		}
 	}

@@ -51,3 +51,24 @@ func TestRegisteredSlabsStayWarm(t *testing.T) {
 		})
 	}
 }
+
+type countingDevice struct {
+	fakeDevice
+	registered int
+}
+
+func (d *countingDevice) Register(mem []byte, access verbs.Access) (*verbs.Region, error) {
+	d.registered++
+	return d.fakeDevice.Register(mem, access)
+}
+
+func TestGrowingAheadStopsAtTheBudget(t *testing.T) {
+	p, dev := New(128<<10), &countingDevice{fakeDevice: fakeDevice{Pins: true}}
+	defer p.Trim()
+	p.mu.Lock()
+	c := p.classOf(classKey{dev: dev, size: 64 << 10})
+	p.mu.Unlock()
+	if p.growAhead(c); dev.registered != 1 {
+		t.Errorf("room for one buffer took %d registrations", dev.registered)
+	}
+}
