@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"math"
 	"math/rand/v2"
 	"os"
 	"os/signal"
@@ -26,6 +27,9 @@ import (
 	"github.com/sluice-rdma/sluice/cm"
 	"github.com/sluice-rdma/sluice/mempool"
 )
+
+// maxBlocks is 64 GiB, or what a 32-bit program can have.
+const maxBlocks = min(1<<20, math.MaxInt/blockSize)
 
 func main() {
 	log.SetFlags(0)
@@ -46,8 +50,8 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	size := flags.Int("blocks", 1024, "how many blocks of 64 KiB the server holds")
 	flags.BoolVar(&cfg.TrustPeers, "trust-peers", false, "let a device move blocks although it cannot confine a key to one connection")
 	_ = flags.Parse(args) // it exits on an error
-	if *size < 1 || flags.NArg() > maxBatch || *serve && flags.NArg() > 0 {
-		return fmt.Errorf("give -serve with at least one block, or a prompt of up to %d words, or neither for a demonstration", maxBatch)
+	if *size < 1 || *size > maxBlocks || flags.NArg() > maxBatch || *serve && flags.NArg() > 0 {
+		return fmt.Errorf("give -serve with 1 to %d blocks, or a prompt of up to %d words, or neither for a demonstration", maxBlocks, maxBatch)
 	}
 
 	prompts := [][]string{flags.Args()}
