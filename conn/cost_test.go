@@ -74,12 +74,13 @@ func init() {
 		}
 		var ends []net.Conn
 		defer func() { runtime.KeepAlive(ends) }()
-		for i := range 9 {
-			for i == 8 && err == nil {
+		const last = crowdLimit / 16
+		for i := range last + 1 {
+			for i == last && err == nil {
 				_, err = syscall.Dup(0)
 			}
 			client, err := s.tryDial(l.Addr().String())
-			for i == 8 && err == nil && errorOf(syscall.Dup(0)) == nil {
+			for i == last && err == nil && errorOf(syscall.Dup(0)) == nil {
 			}
 			server, acceptErr := l.Accept()
 			if err := errors.Join(err, acceptErr); err != nil {

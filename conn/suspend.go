@@ -107,12 +107,12 @@ func makeRoom(fd int) {
 
 // withRoom tries open again while it lacks a descriptor, and a fast path has one to give.
 func withRoom[T any](open func() (T, error)) (T, error) {
-	for {
+	for pause := 5 * time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
 		socket, err := open()
 		if !errors.Is(err, syscall.EMFILE) || !giveUpAPath() {
 			return socket, err
 		}
-		time.Sleep(10 * time.Millisecond) // in which both ends let go of it, as a rule
+		time.Sleep(pause) // in which both ends let go of it, as a rule
 	}
 }
 
