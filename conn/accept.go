@@ -325,15 +325,27 @@ func (l *listener) tend() {
 	l.mu.Lock()
 	young := l.young
 	l.young, l.tending = nil, false
-	// Another process may be ready for a connection that this one is not.
-	own := !l.shared || l.reusesPort || l.demands()
-	if own && !l.closed && !l.inKernel && l.unwatch == nil && l.allowed != only(TCP) {
-		l.unwatch, _ = socket.WatchListener(l.tcp, func() { go l.drain() }) // or else they wait for Accept
+	if !l.closed && !l.inKernel && l.unwatch == nil && l.allowed != only(TCP) {
+		l.unwatch, _ = socket.WatchListener(l.tcp, func() { go l.drainUnclaimed() }) // or else they wait for Accept
 	}
 	l.mu.Unlock()
 	for _, c := range young {
 		c.stream.WatchForDialer()
 	}
+}
+
+// drainUnclaimed first leaves time to another process with the same socket, which may be ready for
+// connections while this one is not.
+func (l *listener) drainUnclaimed() {
+	l.mu.Lock()
+	shared := l.shared
+	l.mu.Unlock()
+	for start := time.Now(); shared && time.Since(start) < socketGrace; time.Sleep(time.Millisecond) {
+		if !socket.Pending(l.tcp) {
+			return
+		}
+	}
+	l.drain()
 }
 
 // stopWatching needs mu.

@@ -14,6 +14,9 @@ const (
 	QuestionLimit = questionLimit
 )
 
+// SocketGrace is how long a listener leaves a connection to others that share its socket.
+const SocketGrace = socketGrace
+
 // StatusOf is a connection's entry in Connections. So it makes none join.
 func StatusOf(c net.Conn) Status { return c.(*Conn).c.status() }
 

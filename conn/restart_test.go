@@ -198,15 +198,21 @@ func TestSupervisorLeavesEveryDialToItsWorker(t *testing.T) {
 	})
 }
 
-func TestWorkerThatDoesNotAcceptLeavesClientsToTheOthers(t *testing.T) {
+func TestWorkerThatDoesNotAcceptLeavesClientsToTheOthersFirst(t *testing.T) {
 	aloneOnHost(t)
 	s, plain := loopback("sluice", conn.TCP), plainTCP()
 	socket := plain.listen(t)
-	inherit(t, s, socket)
-	client := plain.dial(t, socket.Addr().String())
-	time.Sleep(5 * moment) // in which it must not take that
-	noError(t, socket.SetDeadline(patience()))
-	wantWorking(t, client, plain.accept(t, socket))
+	worker, began := inherit(t, s, socket), time.Now()
+	plain.dial(t, socket.Addr().String())
+	testenv.Eventually(t, func() error {
+		if statsOf(worker).Waiting == 0 {
+			return errors.New("a dialer would get no answer")
+		}
+		return nil
+	})
+	if took := time.Since(began); took < conn.SocketGrace {
+		t.Errorf("it took the connection after %v", took)
+	}
 }
 
 func TestSupervisorOfAPlainWorker(t *testing.T) {
