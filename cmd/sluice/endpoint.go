@@ -32,6 +32,7 @@ var schemes = map[string]endpoint{
 }
 
 func parseEndpoint(s string) (endpoint, error) {
+	s = strings.TrimSpace(s)
 	e := endpoint{address: s}
 	if scheme, address, ok := strings.Cut(s, "://"); ok {
 		e, ok = schemes[strings.ToLower(strings.TrimSpace(scheme))]
@@ -40,8 +41,12 @@ func parseEndpoint(s string) (endpoint, error) {
 		}
 		e.address = address
 	}
-	if _, port, err := net.SplitHostPort(e.address); err != nil || port == "" {
+	_, port, err := net.SplitHostPort(e.address)
+	if err != nil || port == "" {
 		return e, usagef("%q is not an address; give HOST:PORT", s)
+	}
+	if _, err := net.LookupPort("tcp", port); err != nil {
+		return e, usagef("%q in %s is not a port; give a number up to 65535", port, s)
 	}
 	return e, nil
 }

@@ -74,7 +74,7 @@ func TestCommandLine(t *testing.T) {
 		"help": 0, "help doctor": 0, "perf -h": 0, "proxy --help": 0, "help version": 0,
 		"version now": 2, "doctor --time 2s": 2, "perf --listen --check 127.0.0.1:0": 2,
 		"": 2, "nurse": 2, "doctor --x": 2, "doctor noport": 2, "perf": 2, "proxy 127.0.0.1:0": 2,
-		"proxy udp://127.0.0.1:0 127.0.0.1:0": 2, "proxy 127.0.0.1:0 127.0.0.1:0": 2,
+		"proxy udp://127.0.0.1:0 127.0.0.1:0": 2, "proxy 127.0.0.1:0 127.0.0.1:0": 2, "proxy 127.0.0.1:0 127.0.0.1:99999": 2,
 		"perf 127.0.0.1:0 --sizes 17M": 2, "perf 127.0.0.1:0 --time 1h": 2, "perf --listen --json 127.0.0.1:0": 2,
 	} {
 		code, out, log := sluice(t.Context(), strings.Fields(line)...)
