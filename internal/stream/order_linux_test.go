@@ -166,6 +166,7 @@ func newWorld(t *testing.T, kinds []bool) *world {
 	w.b, w.out = tapped(t)
 	w.a.out.framed, w.a.managed = true, true
 	w.b.in.coding, w.b.managed = framed, true
+	w.a.out.trim.Func = func() {} // or the clock would move the writer
 	w.join()
 	return w
 }
