@@ -340,10 +340,11 @@ func (l *listener) drainUnclaimed() {
 	l.mu.Lock()
 	shared := l.shared
 	l.mu.Unlock()
-	for start := time.Now(); shared && time.Since(start) < socketGrace; time.Sleep(time.Millisecond) {
+	for start := time.Now(); shared && time.Since(start) < socketGrace; {
 		if !socket.Pending(l.tcp) {
 			return
 		}
+		time.Sleep(time.Millisecond)
 	}
 	l.drain()
 }

@@ -97,7 +97,8 @@ func (c *connection) callPeer(ctx context.Context, peer wire.Role) (*desk.Call, 
 	}
 	port, answers, asked := c.ends().listener.Port(), make(chan answer, desk.Slots), 0
 	call, failure := desk.Dial(peer, port, 0, desk.Slots-1)
-	for ; failure == nil; asked++ {
+	for failure == nil {
+		asked++
 		go func(call *desk.Call) { answers <- answer{call.Slot, c.findAt(ctx, call)} }(call)
 		call, failure = desk.Dial(peer, port, call.Slot+1, desk.Slots-1)
 	}
