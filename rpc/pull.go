@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sluice-rdma/sluice/internal/rc"
-	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
@@ -126,7 +125,7 @@ func (p *pull) close(meant int64) {
 		s.out.send(kindRelease, 0, o.id)
 	}
 	for p.filling {
-		_ = s.direct.SetReadDeadline(socket.LongAgo) // which fails only once the read does
+		_ = s.direct.SetReadDeadline(vector.LongAgo) // which fails only once the read does
 		p.mu.Unlock()
 		<-p.changed
 		p.mu.Lock()

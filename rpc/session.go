@@ -18,7 +18,6 @@ import (
 
 	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/coarse"
-	"github.com/sluice-rdma/sluice/internal/poller"
 	"github.com/sluice-rdma/sluice/internal/rc"
 	"github.com/sluice-rdma/sluice/internal/stream"
 	"github.com/sluice-rdma/sluice/internal/vector"
@@ -238,7 +237,7 @@ func (s *session) handleTransfer(f frame) error {
 // yieldToWoken lets the goroutines that the frames have woken run, before the next read spins.
 func (s *session) yieldToWoken() {
 	if s.woke && s.stream != nil && s.hot() {
-		poller.Default().GiveWay()
+		stream.GiveWay()
 	}
 	s.woke = false
 }

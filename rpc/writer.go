@@ -10,7 +10,6 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/fault"
-	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
@@ -233,7 +232,7 @@ func (w *writer) WriteBuffers(bufs ...[]byte) (int, error) {
 
 func (w *writer) SetWriteDeadline(t time.Time) error { return w.s.direct.SetWriteDeadline(t) }
 
-func (w *writer) interrupt() { _ = w.SetWriteDeadline(socket.LongAgo) } // which fails only once a write does
+func (w *writer) interrupt() { _ = w.SetWriteDeadline(vector.LongAgo) } // which fails only once a write does
 
 // progress returns a count that changes while the peer reads, however slowly. For the next
 // call to see that, it makes a Write that waits report what it has done, and try again:

@@ -20,8 +20,8 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/sluice-rdma/sluice/internal/fifo"
-	"github.com/sluice-rdma/sluice/internal/socket"
 	"github.com/sluice-rdma/sluice/internal/stream"
+	"github.com/sluice-rdma/sluice/internal/vector"
 )
 
 // A frame starts with a word that has its kind above its size.
@@ -116,8 +116,8 @@ func New(owner net.Conn, s *stream.Conn, cfg Config) *Conn {
 	c.granted.Store(uint64(cfg.Peer.Window))
 	c.sending.init()
 	c.writing.init()
-	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(socket.LongAgo) }   // which fails only after Close
-	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(socket.LongAgo) } // the same
+	c.in.hook.interrupt = func() { _ = s.SetReadDeadline(vector.LongAgo) }   // which fails only after Close
+	c.out.hook.interrupt = func() { _ = s.SetWriteDeadline(vector.LongAgo) } // the same
 	lookIn := c.lookIn                                                       // bound once, or each tick would allocate
 	c.lookout.timer.Func = func() { go lookIn() }
 	s.Forgive()

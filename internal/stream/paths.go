@@ -112,6 +112,9 @@ func (c *Conn) load(s *side, bulk bool) poller.Load {
 	return poller.Load{Mode: c.cfg.Poll, Bulk: bulk, Software: s.traits.Software}
 }
 
+// GiveWay is for a reader that polls, and has made work for other goroutines.
+func GiveWay() { poller.Default().GiveWay() }
+
 // bulkSize is the size from which a call's bytes take longer to copy than a spin would last.
 const bulkSize = 8 << 10
 

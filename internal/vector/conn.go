@@ -11,6 +11,9 @@ import (
 	"github.com/sluice-rdma/sluice/internal/socket"
 )
 
+// LongAgo is the deadline that interrupts a Writer or a Conn.
+var LongAgo = socket.LongAgo
+
 // A Writer can go on after its deadline has interrupted it, which TLS cannot.
 type Writer interface {
 	WriteBuffers(bufs ...[]byte) (int, error)
