@@ -352,7 +352,7 @@ func TestShrunkFileFailsOnlyItsCall(t *testing.T) {
 				want("a request", call("put", bad, nil))
 				want("a reply's target", call("get", nil, bad))
 				s.handleStore(bad)
-				want("a reply", call("get", nil, good))
+				want("a reply", call("get", nil, [][]byte{make([]byte, size)}))
 
 				p := s.streamPair(patient(t), t, c)
 				sending := start(func() error {
