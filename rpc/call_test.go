@@ -94,7 +94,7 @@ func (c manualDeadline) Deadline() (time.Time, bool) { return c.at.Load(), true 
 
 func TestDeadlineReachesTheHandler(t *testing.T) {
 	onCarriers(t, func(t *testing.T, on carrier) {
-		s := on.serve(t, nil)
+		s := on.serve(t, &ServerConfig{Config: Config{StallTimeout: 24 * time.Hour}}) // to which an hour is near
 		c, g := s.client(t, nil), s.gate("wait")
 		// begin returns a call's outcome and its handler's context, whose deadline it checks.
 		begin := func(ctx manualDeadline) (<-chan error, context.Context) {
