@@ -121,11 +121,9 @@ func TestGoldenMessages(t *testing.T) {
 	check(t, <-sent)
 
 	peer.say(strings.Repeat("05000000 68656c6c6f", 3) + "01000020 01")
-	for range 2 { // which frees half of the window
-		_, err := c.Receive(ctx, 1, func(int, Buffer) {})
-		check(t, err)
-	}
-	peer.hear("09000020 02 3200000000000000")
+	_, err := c.Receive(ctx, 1, func(int, Buffer) {})
+	check(t, err)
+	peer.hear("09000020 02 2900000000000000")
 }
 
 // Ranges of two bytes in window 1, and the frames of a request for one.
