@@ -71,6 +71,8 @@ type serverCall struct {
 
 	response Response
 	plain    [1][]byte // response.Body in the plain form
+	// promised is this call's part of the session's.
+	promised int64
 
 	// The session's mu guards these. ended says that the client has sent its end.
 	// onEnd exists once the reply is deferred, and is called with that end.

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"maps"
 	"net"
 	"runtime"
 	"slices"
@@ -522,5 +523,23 @@ func TestIdleConnectionsGiveUpTheirBuffers(t *testing.T) {
 		if each := (heapWithoutPools() - before) / clients; each > 32*kib {
 			t.Errorf("after large calls, an idle connection keeps %d bytes more", each)
 		}
+	})
+}
+
+// Replies that have all found the writer's room must not wait uncounted for their turn.
+func TestRepliesThatWaitForTheirTurnAreCounted(t *testing.T) {
+	inBubble(t, ServerConfig{}, func(t *testing.T, s *service) {
+		mustEcho(t, s.client(t, nil), 0)
+		s.mu.Lock()
+		session := slices.Collect(maps.Keys(s.sessions))[0]
+		s.mu.Unlock()
+		for range 2 * callQueueLimit / chunkSize {
+			c := &serverCall{callContext: &callContext{s: session}}
+			if !c.countReply(chunkSize, 0, false) {
+				t.Fatal("a reply was refused")
+			}
+			defer c.endHolding()
+		}
+		wantMemory(t, s, callQueueLimit-chunkSize, callQueueLimit)
 	})
 }

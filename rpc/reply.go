@@ -14,6 +14,11 @@ func (c *serverCall) finish(err error, flags frameFlags, hold bool) {
 	defer s.running.Done()
 	defer c.recycle()
 	defer c.release()
+	defer func() {
+		if c.promised > 0 {
+			s.promised.Sub(c.promised)
+		}
+	}()
 	holds := c.end(true)
 	c.body = nil
 	if c.remote != nil {

@@ -153,8 +153,15 @@ func (c *serverCall) countReply(body int64, header int, queued bool) bool {
 		header = 0
 	}
 	size := body + int64(header)
-	if queued || size == 0 || body <= chunkSize && c.s.out.hasRoom(callQueueLimit) {
+	if queued || size == 0 || size <= freeHeader && c.s.out.hasRoom(callQueueLimit) {
 		return true
+	}
+	if body <= chunkSize { // many may find the same room before one has taken it
+		if ahead := c.s.promised.Add(size) - size; c.s.out.hasRoom(callQueueLimit - ahead) {
+			c.promised += size
+			return true
+		}
+		c.s.promised.Sub(size)
 	}
 	return c.holding().settle(size)
 }

@@ -28,6 +28,8 @@ type serverSession struct {
 	// of the one that runs there now, or zero; whoever resets it to zero, the
 	// returning handler or Tick, owns the read loop. seen is inlined at the last Tick.
 	inline, inlined, seen atomic.Uint64
+	// promised is the writer's room that replies have been given, and have yet to take.
+	promised atomic.Int64
 
 	session // next, for its own 64-bit atomics
 	server  *Server
