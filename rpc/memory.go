@@ -144,13 +144,13 @@ func (l *loan) await(ctx context.Context, size int64) *Error {
 }
 
 // settle makes the loan that of a reply which has been made, and so cannot wait. One that is near what
-// its call had room for need not be fair.
+// its call had room for need not be fair, but leaves others a sixteenth.
 func (l *loan) settle(size int64) bool {
 	m := l.share.memory
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	size = m.counted(size)
-	if !l.fits(size) && (size > 2*l.size || !l.exists(size)) {
+	if !l.fits(size) && (size > 2*l.size || !l.exists(size+m.limit/16)) {
 		m.refused, size = time.Now(), 0
 	}
 	l.set(size)

@@ -543,3 +543,27 @@ func TestRepliesThatWaitForTheirTurnAreCounted(t *testing.T) {
 		wantMemory(t, s, callQueueLimit-chunkSize, callQueueLimit)
 	})
 }
+
+func TestRepliesThatHaveDoubledLeaveRoomForOthers(t *testing.T) {
+	inBubble(t, ServerConfig{MaxMemory: 16 * mib}, func(t *testing.T, s *service) {
+		size, blob := atomic.NewInt64(256*kib), make([]byte, 512*kib)
+		s.HandleFunc("get", func(context.Context, []byte) ([]byte, error) {
+			<-time.After(time.Second)
+			return blob[:size.Load()], nil
+		})
+		s.HandleFunc("other", func(context.Context, []byte) ([]byte, error) { return blob[:100*kib], nil })
+		reader := s.client(t, nil)
+		_, err := reader.Call(t.Context(), "get", nil)
+		must(t, err)
+		size.Store(512 * kib)
+		for range 2 {
+			c := s.frozenClient(t)
+			for range 16 {
+				startCall(t.Context(), c, "get", nil)
+			}
+		}
+		elapse(1100 * time.Millisecond)
+		_, err = reader.Call(t.Context(), "other", nil)
+		must(t, err)
+	})
+}
