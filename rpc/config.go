@@ -84,8 +84,8 @@ type ServerConfig struct {
 	MaxBytesInFlight int64
 
 	// MaxMemory is the memory of all connections for requests, replies and streams' messages. A
-	// call waits for room for a large request, and for a reply like its method's last. What cannot
-	// wait and finds no room fails with [ResourceExhausted]: a small call or message, or a larger
+	// call waits for room for a large request, and for a reply like its method's recent ones. What
+	// cannot wait and finds no room fails with [ResourceExhausted]: a small call or message, or a larger
 	// reply than that. A client that holds memory while that is short has an eighth of StallTimeout.
 	//
 	// Until a method has answered once, only one of its calls runs for each 8 MiB, and at least 16.

@@ -567,3 +567,15 @@ func TestRepliesThatHaveDoubledLeaveRoomForOthers(t *testing.T) {
 		must(t, err)
 	})
 }
+
+func TestOneVastReplyIsSoonForgotten(t *testing.T) {
+	h := &handler{plain: echo}
+	c := &serverCall{handler: h}
+	c.noteReply(256 * mib)
+	for range 12 {
+		c.noteReply(100 * kib)
+	}
+	if need := c.need(); need < 100*kib || need > 200*kib {
+		t.Errorf("a call starts with room for %d bytes", need)
+	}
+}

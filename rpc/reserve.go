@@ -8,7 +8,7 @@ import (
 // Reserve waits until the server has room for n more bytes for the call that a handler's ctx
 // belongs to, and holds that room until the handler returns. The reply then takes its place.
 //
-// No bound depends on it, since a call starts with room for a reply like its method's last. A
+// No bound depends on it, since a call starts with room for a reply like its method's recent ones. A
 // handler whose replies vary widely calls it before it makes a large one, so that the call waits
 // while memory is short, rather than fail afterwards. It also serves to count a buffer to pull into.
 //
@@ -53,7 +53,7 @@ func (c *callContext) holding() *holding {
 	return c.held
 }
 
-// need is the room that a call starts with: for a plain request, or a reply like the last.
+// need is the room that a call starts with: for a plain request, or a reply like the recent ones.
 func (c *serverCall) need() int64 { return max(c.plainSize(), c.handler.lastReply.Load()) }
 
 func (c *serverCall) plainSize() int64 {
@@ -134,7 +134,8 @@ func (c *serverCall) noteReply(size int64) (counted int64) {
 		counted = min(size, max(c.s.share.limit, chunkSize+1))
 	}
 	if last := h.lastReply.Load(); size > chunkSize {
-		h.lastReply.Store(max(counted, last-last/16))
+		// It fades slowly among replies of about its size, and by half among much smaller ones.
+		h.lastReply.Store(max(counted, last/2, min(last-last/16, 2*counted)))
 	} else if last > 2*chunkSize {
 		h.lastReply.Store(last / 2)
 	} else if last > 0 {
