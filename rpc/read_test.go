@@ -118,6 +118,15 @@ func TestReadOffFollowsAJoinWithNoLargeBody(t *testing.T) {
 		}
 		nc.(*conn.Conn).Transport()
 	}
+
+	brief := NewClient(lazy.connect(t, s.address), nil)
+	awaitServer(t, brief)
+	must(t, brief.Close())
+	until(t, "one is left", func() bool { return s.Stats().Connections == 1 })
+	mustEcho(t, c, 4*mib)
+	if off := s.Stats().ReadOff; !strings.Contains(off, "on shared memory") {
+		t.Errorf("after a brief connection, ReadOff is %q", off)
+	}
 }
 
 func heapBuffer(_ *testing.T, size int) []byte { return make([]byte, size) }

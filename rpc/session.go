@@ -150,7 +150,8 @@ func (s *session) readPath() *rc.Path {
 			why, p = err.Error(), nil
 		}
 	}
-	if s.stats.latest.Load() == s && s.stats.readOff.Load() != why {
+	latest := s.stats.latest.Load()
+	if (latest == s || latest == nil && s.life.Err() == nil) && s.stats.readOff.Load() != why {
 		s.stats.readOff.Store(why)
 	}
 	return p

@@ -34,7 +34,8 @@ type counters struct {
 	receivedByRead, receivedByStream atomic.Uint64
 	saved, fallbacks                 atomic.Uint64
 	readOff                          atomic.String
-	// latest is the newest session, while that lives. readOff is about it.
+	// latest is the newest session, while that lives. readOff is about it, or else about the last to
+	// move a large body.
 	latest atomic.Pointer[session]
 }
 
