@@ -280,7 +280,6 @@ func TestHostileServer(t *testing.T) {
 	}
 }
 
-// The READ costs the path, and the connection goes on.
 func TestReplyDoesNotWaitForTheBodyBehindItsCall(t *testing.T) {
 	s := fabric.serve(t, nil)
 	s.markQuick("echo")
@@ -315,6 +314,7 @@ func TestBodyIsNotBegunAfterItsContextHasEnded(t *testing.T) {
 	mustEcho(t, c, 8)
 }
 
+// The READ costs the path, and the connection goes on.
 func TestOfferWithAFalseKeyIsPulledAgain(t *testing.T) {
 	p := serveLimited(t, testenv.Patience).rawConnect(t, featureRead)
 	p.call(1, "echo", largeSize)
