@@ -199,6 +199,19 @@ func TestCloseDoesNotWaitToSendARecordWithNoBytes(t *testing.T) {
 }
 
 // The peer's Close could take a header with nothing behind it for unread bytes.
+// Beats stand in for whatever fills the kernel.
+func TestCloseWaitsToSendTheLastWordAfterAMoved(t *testing.T) {
+	a, b := joined(t, softJoiner(t))
+	a.out.mu.Lock()
+	a.leavePath()
+	a.out.pending = append(a.out.pending, bytes.Repeat(wire.Header{Kind: wire.Beat}.Append(nil), 1<<20)...)
+	a.out.mu.Unlock()
+	closing := inBackground(a.Close)
+	time.Sleep(100 * time.Millisecond) // in which a Close that does not wait is over
+	b.expectEnd(a)
+	must(t, closing())
+}
+
 func TestWriteThatSendsNothingLeavesNoHeader(t *testing.T) {
 	a, b := plainPair(t, poller.Never)
 	greet(a, b)

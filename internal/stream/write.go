@@ -294,6 +294,9 @@ func (c *Conn) leavePath() (confirmed bool) {
 // queue adds the header of a record that has the stream's bytes.
 func (w *writer) queue(kind wire.Kind, offset uint64, size int) {
 	w.pending = wire.Header{Kind: kind, Size: size, Offset: offset}.Append(w.pending)
+	if w.unsaid && !w.instant { // without it, the peer would not take TCP's end for the stream's
+		w.vital = len(w.pending)
+	}
 	w.unsaid, w.moving = false, false
 }
 
@@ -335,6 +338,7 @@ func (c *Conn) writeTCP() (int, error) {
 	w.vector = vector
 	if err != nil && queued { // nothing has gone, so the header need not go either
 		w.pending, w.owed, w.unsaid, w.moving = w.pending[:len(w.pending)-wire.HeaderSize], 0, unsaid, moving
+		w.vital = min(w.vital, len(w.pending))
 	}
 	if err != nil {
 		return 0, c.outputFailed(err)
