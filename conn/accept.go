@@ -154,7 +154,10 @@ func (l *listener) interrupt() {
 
 // drain takes what the kernel has, as far as the backlog has room. When it returns, the listener
 // also knows what an Accept had just taken.
-func (l *listener) drain() {
+func (l *listener) drain() { l.drainUntil(func() bool { return false }) }
+
+// drainUntil is drain, which stops once enough says so. That is called with mu held.
+func (l *listener) drainUntil(enough func() bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.drainers++
@@ -166,7 +169,7 @@ func (l *listener) drain() {
 			l.changed.Wait()
 		}
 		// An announced call must get through, though its connection has taken the last place.
-		if l.closed || l.gaveFile && !l.accepts || !socket.Pending(l.tcp) || l.waiting() >= l.room()+len(l.expected) {
+		if l.closed || l.gaveFile && !l.accepts || !socket.Pending(l.tcp) || l.waiting() >= l.room()+len(l.expected) || enough() {
 			return
 		}
 		l.borrowed = true
@@ -197,13 +200,15 @@ func (l *listener) find(e ends) *connection {
 		defer l.mu.Unlock()
 		return l.conns[e]
 	}
+	// What waits on a shared socket is left to the worker that is next to call Accept.
+	taken := func() bool { return l.shared && socket.Accepted(e.listener, e.dialer) }
 	if known() == nil {
-		l.drain()
+		l.drainUntil(taken)
 	}
 	// Within one host, the listener has the connection before connect returns.
 	if known() == nil && !hostaddr.IsLocal(e.dialer.Addr()) {
 		time.Sleep(socketGrace)
-		l.drain()
+		l.drainUntil(taken)
 	}
 	return known()
 }

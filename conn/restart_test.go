@@ -215,6 +215,23 @@ func TestWorkerThatDoesNotAcceptLeavesClientsToTheOthersFirst(t *testing.T) {
 	}
 }
 
+func TestJoinAtOneWorkerHasNoOtherTakeClients(t *testing.T) {
+	aloneOnHost(t)
+	s, plain := shmStack().on("tcp").joining(lazily), plainTCP()
+	socket := plain.listen(t)
+	idle, busy := inherit(t, s, socket), inherit(t, s, socket)
+	client := s.dial(t, socket.Addr().String())
+	s.accept(t, busy)
+	plain.dial(t, socket.Addr().String())
+	if got := client.(*conn.Conn).Transport(); got != conn.SHM {
+		t.Errorf("the client is on %v", got)
+	}
+	time.Sleep(moment)
+	if n := statsOf(idle).Waiting; n > 0 {
+		t.Errorf("the worker that does not accept has taken %d", n)
+	}
+}
+
 func TestSupervisorOfAPlainWorker(t *testing.T) {
 	aloneOnHost(t)
 	s, plain := loopback("tcp", conn.TCP), plainTCP()

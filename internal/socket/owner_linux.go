@@ -46,6 +46,12 @@ func Owner(local, remote netip.AddrPort) (uid int, err error) {
 	return int(binary.NativeEndian.Uint32(answer[uidAt:])), nil
 }
 
+// Accepted reports whether some process is seen to have that socket.
+func Accepted(local, remote netip.AddrPort) bool {
+	answer, err := lookUp(local, remote)
+	return err == nil && answer[stateAt] != stateListen && binary.NativeEndian.Uint32(answer[inodeAt:]) != 0
+}
+
 // MayHold reports false if the process is seen not to have that socket. It takes time for each descriptor.
 func MayHold(pid int, local, remote netip.AddrPort) bool {
 	answer, err := lookUp(local, remote)

@@ -58,5 +58,6 @@ func V6Only(*net.TCPListener) bool                           { return false }
 func ReservePort(bool) (uint16, func(), error)               { return 0, nil, errors.ErrUnsupported }
 func UseReserved(syscall.RawConn) error                      { return errors.ErrUnsupported }
 func Owner(_, _ netip.AddrPort) (int, error)                 { return 0, errors.ErrUnsupported }
+func Accepted(_, _ netip.AddrPort) bool                      { return false }
 func MayHold(int, netip.AddrPort, netip.AddrPort) bool       { return false }
 func WatchListener(*net.TCPListener, func()) (func(), error) { return nil, errors.ErrUnsupported }
