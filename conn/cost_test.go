@@ -3,6 +3,7 @@
 package conn_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -91,6 +92,36 @@ func init() {
 		}
 		return nil
 	}
+	// Its rings have unread bytes, and so keep their descriptors when they are given up.
+	roles["stuck"] = func([]string) error {
+		s := shmStack().on("tcp")
+		l, err := s.tryListen(s.anyPort())
+		if err := errors.Join(err, limitDescriptors()); err != nil {
+			return err
+		}
+		x := []byte("x")
+		for range 14 {
+			client, err := s.tryDial(l.Addr().String())
+			server, acceptErr := l.Accept()
+			if err := errors.Join(err, acceptErr); err != nil {
+				return err
+			}
+			defer client.Close()
+			defer server.Close()
+			client.(*conn.Conn).Transport()
+			if err := errors.Join(put(client, x), get(server, x), put(server, x), get(client, x), put(client, x), put(server, x)); err != nil {
+				return err
+			}
+		}
+		for errorOf(syscall.Dup(0)) == nil {
+		}
+		d := s.dialer()
+		d.Timeout = time.Millisecond
+		if _, err := d.Dial("tcp", l.Addr().String()); !errors.Is(err, context.DeadlineExceeded) && err != nil {
+			return fmt.Errorf("a dial outlived its timeout: %w", err)
+		}
+		return nil
+	}
 	// It says its address, never accepts, and when its standard input ends says how many it has taken.
 	roles["doorman"] = func([]string) error {
 		if err := limitDescriptors(); err != nil {
@@ -110,6 +141,11 @@ func init() {
 func TestFastPathsGiveWayWhenFilesHaveTakenTheLastDescriptors(t *testing.T) {
 	aloneOnHost(t)
 	noError(t, start(t, roleCommand(t, "hoarder")).Wait())
+}
+
+func TestTimeoutCoversTheWaitForADescriptor(t *testing.T) {
+	aloneOnHost(t)
+	noError(t, start(t, roleCommand(t, "stuck")).Wait())
 }
 
 func TestListenerTakesFewDescriptorsAheadOfAccept(t *testing.T) {

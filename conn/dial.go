@@ -88,14 +88,19 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 const demandLimit = 15 * time.Second
 
 func (d *Dialer) deadline(start time.Time) time.Time {
-	deadline := time.Now().Add(demandLimit)
-	if limit := start.Add(d.Timeout); d.Timeout != 0 && limit.Before(deadline) {
-		deadline = limit
-	}
-	if !d.Deadline.IsZero() && d.Deadline.Before(deadline) {
-		deadline = d.Deadline
+	deadline := earlier(time.Now().Add(demandLimit), d.Deadline)
+	if d.Timeout != 0 {
+		return earlier(start.Add(d.Timeout), deadline)
 	}
 	return deadline
+}
+
+// earlier returns t, or the deadline if there is one and that comes first.
+func earlier(t, deadline time.Time) time.Time {
+	if !deadline.IsZero() && deadline.Before(t) {
+		return deadline
+	}
+	return t
 }
 
 // connect is all that a dial does as a rule: no fast path costs anything before it is needed.
@@ -109,6 +114,9 @@ func (s *settings) connect(ctx context.Context, d net.Dialer, address string) (*
 	}
 	if fast && s.allowed.has(SHM) {
 		d.ControlContext = hook.then(visit.begin)
+	}
+	if d.Timeout > 0 { // which is for all tries together
+		d.Deadline = earlier(time.Now().Add(d.Timeout), d.Deadline)
 	}
 	tcp, err := withRoom(func() (net.Conn, error) { return d.DialContext(ctx, s.tcpNetwork, address) })
 	if err != nil {

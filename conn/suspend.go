@@ -105,14 +105,16 @@ func makeRoom(fd int) {
 	}
 }
 
-// withRoom tries open again while it lacks a descriptor, and a fast path has one to give.
+// withRoom tries open again while it lacks a descriptor, and a fast path has one to give. It waits
+// about 5 s in all, since a path with unread bytes keeps its own.
 func withRoom[T any](open func() (T, error)) (T, error) {
-	for pause := 5 * time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
+	const tries = 25
+	for try := 0; ; try++ {
 		socket, err := open()
-		if !errors.Is(err, syscall.EMFILE) || !giveUpAPath() {
+		if !errors.Is(err, syscall.EMFILE) || try == tries || !giveUpAPath() {
 			return socket, err
 		}
-		time.Sleep(pause) // in which both ends let go of it, as a rule
+		time.Sleep(min(5*time.Millisecond<<try, 250*time.Millisecond)) // in which both ends let go of it, as a rule
 	}
 }
 
