@@ -3,7 +3,6 @@
 package conn_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -117,7 +116,7 @@ func init() {
 		}
 		d := s.dialer()
 		d.Timeout = time.Millisecond
-		if _, err := d.Dial("tcp", l.Addr().String()); !errors.Is(err, context.DeadlineExceeded) && err != nil {
+		if _, err := d.Dial("tcp", l.Addr().String()); err != nil && !os.IsTimeout(err) {
 			return fmt.Errorf("a dial outlived its timeout: %w", err)
 		}
 		return nil
