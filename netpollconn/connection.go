@@ -76,6 +76,7 @@ func (c *connection) Writer() netpoll.Writer { return &c.out }
 // Release, which ends the slices that the Reader has returned.
 func (c *connection) Read(p []byte) (int, error) {
 	n, err := c.read(p)
+	c.noteRead(err)
 	if err != nil && err != io.EOF {
 		err = translate(err, netpoll.ErrReadTimeout)
 	}

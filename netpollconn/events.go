@@ -32,6 +32,8 @@ type events struct {
 	// handling says that the program's code runs on the serving goroutine. The
 	// close callbacks wait for it.
 	handling bool
+	// sawEnd says that a read met the input's end before Close, so that onDisconnect is still due.
+	sawEnd bool
 	// closeWhenIdle is set by Shutdown.
 	closeWhenIdle bool
 	// disconnected runs onDisconnect once, and makes a second caller wait for that.
@@ -81,9 +83,9 @@ func (c *connection) peerEnded() {
 	}
 	c.disconnected.Do(func() {
 		c.mu.Lock()
-		f, ctx, closed := c.onDisconnect, c.context(), c.closed
+		f, ctx, due := c.onDisconnect, c.context(), !c.closed || c.sawEnd
 		c.mu.Unlock()
-		if f != nil && !closed {
+		if f != nil && due {
 			c.guard(func() { f(ctx, c) })
 		}
 	})
@@ -93,6 +95,13 @@ func (c *connection) peerEnded() {
 	c.mu.Unlock()
 	if abandoned {
 		_ = c.Close()
+	}
+}
+
+// noteRead takes a read's error, on which the program may close before peerEnded has run.
+func (c *connection) noteRead(err error) {
+	if err != nil && !timedOut(err) {
+		c.locked(func() { c.sawEnd = c.sawEnd || !c.closed })
 	}
 }
 

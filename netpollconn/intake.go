@@ -41,6 +41,7 @@ func (c *connection) fill(n int) error {
 			c.receive(&c.in, n)
 		}
 		if err != nil && c.in.buffered() == have {
+			c.noteRead(err)
 			return translate(err, netpoll.ErrReadTimeout)
 		}
 	}
