@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/cloudwego/netpoll"
 
@@ -33,5 +34,19 @@ func TestOnDisconnectRunsThoughTheHandlerClosesFirst(t *testing.T) {
 		within(patient(t), t, reading)
 		_ = peer.Close()
 		within(patient(t), t, disconnected)
+	}
+}
+
+func TestLoopWithNoHandlerLeavesTheBytesToTheProgram(t *testing.T) {
+	s, ended := stack{network: "tcp"}, make(chan netpoll.Connection, 1)
+	l := s.listen(t)
+	serveOn(t, l, netpollconn.NewEventLoop(nil, &netpollconn.Config{OnDisconnect: func(_ context.Context, c netpoll.Connection) { ended <- c }}))
+	peer := s.dial(t, l)
+	must[int](t)(peer.Write([]byte("hello")))
+	_ = peer.Close()
+	c := within(patient(t), t, ended)
+	time.Sleep(20 * time.Millisecond) // in which a loop that closes has done so
+	if got, err := c.Reader().ReadString(5); got != "hello" {
+		t.Errorf("read %q, %v", got, err)
 	}
 }

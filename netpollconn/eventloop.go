@@ -99,7 +99,7 @@ func (e *eventLoop) admit(accepted net.Conn) {
 	}}
 	e.conns[c] = struct{}{}
 	e.running.Add(1)
-	c.serving, c.connected = true, make(chan struct{})
+	c.serving, c.connected, c.loopCloses = true, make(chan struct{}), e.cfg.OnConnect != nil
 	c.start()
 	go func() {
 		stillOpen := c.handle(func() { e.runOnConnect(c) })

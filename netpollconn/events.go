@@ -20,6 +20,9 @@ type events struct {
 	// connected is closed after OnConnect, so that OnDisconnect comes later. It is
 	// nil unless an event loop accepted the connection.
 	connected chan struct{}
+	// loopCloses says that the event loop has an OnConnect. As in netpoll, it then closes the connection after
+	// the peer has, even with no OnRequest.
+	loopCloses bool
 
 	// mu guards the fields below.
 	mu           sync.Mutex
@@ -89,9 +92,8 @@ func (c *connection) peerEnded() {
 			c.guard(func() { f(ctx, c) })
 		}
 	})
-	// A loop with no OnRequest has nobody else to close its connections.
 	c.mu.Lock()
-	abandoned := c.connected != nil && c.onRequest == nil
+	abandoned := c.loopCloses && c.onRequest == nil
 	c.mu.Unlock()
 	if abandoned {
 		_ = c.Close()
