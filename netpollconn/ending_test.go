@@ -5,6 +5,7 @@ package netpollconn_test
 import (
 	"context"
 	"errors"
+	"net"
 	"testing"
 	"time"
 
@@ -49,4 +50,14 @@ func TestLoopWithNoHandlerLeavesTheBytesToTheProgram(t *testing.T) {
 	if got, err := c.Reader().ReadString(5); got != "hello" {
 		t.Errorf("read %q, %v", got, err)
 	}
+}
+
+func TestDeadlineFromBeforeWrapEndsNothing(t *testing.T) {
+	own, peer := net.Pipe()
+	defer peer.Close()
+	_ = own.SetReadDeadline(time.Unix(1, 0))
+	c := netpollconn.Wrap(own)
+	defer c.Close()
+	go func() { _, _ = peer.Write([]byte{1}) }()
+	must[[]byte](t)(c.Reader().Next(1))
 }

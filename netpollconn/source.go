@@ -36,6 +36,7 @@ const prefetchLimit = 64 << 10
 func newPrefetcher(c net.Conn, ended func()) *prefetcher {
 	p := &prefetcher{conn: c}
 	p.changed.L = &p.mu
+	_ = c.SetReadDeadline(time.Time{}) // an earlier one would end the goroutine for good
 	go func() {
 		buf := make([]byte, 16<<10)
 		for more := true; more; {
