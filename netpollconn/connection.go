@@ -89,7 +89,8 @@ func (c *connection) Write(p []byte) (int, error) { return c.send(p) }
 func (c *connection) send(p []byte) (n int, err error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
-	if !c.IsActive() {
+	// Flush ends with the peer's output, as netpoll's does. Write goes on until Close, as a net.Conn's.
+	if !c.IsActive() && (len(p) == 0 || c.isClosed()) {
 		c.out.reset()
 		return 0, translate(net.ErrClosed, nil)
 	}

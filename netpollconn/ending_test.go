@@ -5,12 +5,14 @@ package netpollconn_test
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"testing"
 	"time"
 
 	"github.com/cloudwego/netpoll"
 
+	"github.com/sluice-rdma/sluice/conn"
 	"github.com/sluice-rdma/sluice/internal/testenv"
 	"github.com/sluice-rdma/sluice/netpollconn"
 )
@@ -60,4 +62,20 @@ func TestDeadlineFromBeforeWrapEndsNothing(t *testing.T) {
 	defer c.Close()
 	go func() { _, _ = peer.Write([]byte{1}) }()
 	must[[]byte](t)(c.Reader().Next(1))
+}
+
+func TestWriteAnswersAPeerThatHasEndedItsOutput(t *testing.T) {
+	c, peer := stack{network: "tcp"}.pair(t)
+	_ = peer.(*conn.Conn).CloseWrite()
+	testenv.Eventually(t, func() error {
+		if c.IsActive() {
+			return errors.New("it is active")
+		}
+		return nil
+	})
+	must[int](t)(c.Write([]byte("reply")))
+	must[int](t)(io.ReadFull(peer, make([]byte, 5)))
+	if err := c.Writer().Flush(); !errors.Is(err, netpoll.ErrConnClosed) {
+		t.Errorf("Flush gave %v", err)
+	}
 }

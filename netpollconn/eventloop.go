@@ -117,9 +117,7 @@ func (e *eventLoop) runOnConnect(c *connection) {
 	if e.cfg.OnPrepare != nil {
 		ctx = cmp.Or(e.cfg.OnPrepare(c), ctx)
 	}
-	var closed bool
-	c.locked(func() { closed = c.closed })
-	if e.cfg.OnConnect != nil && !closed {
+	if e.cfg.OnConnect != nil && !c.isClosed() {
 		ctx = e.cfg.OnConnect(ctx, c)
 	}
 	c.locked(func() { c.ctx = ctx })

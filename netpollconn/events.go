@@ -45,6 +45,12 @@ type events struct {
 
 func (c *connection) IsActive() bool { return !c.inactive.Load() }
 
+func (c *connection) isClosed() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closed
+}
+
 func (c *connection) locked(f func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
