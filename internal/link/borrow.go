@@ -83,7 +83,12 @@ func (l *Link) Trim() (again bool) {
 		tx.spare = nil
 		l.kept.trim()
 	}
-	again, rx.tooSmall = rx.large.used || tx.large.used || tx.large.count+rx.large.count > 0 || tx.peerLargeMap != 0, 0
+	if l.kept.credited > tx.lastCut {
+		tx.cut = 0
+	}
+	// Cut frames have the peer borrow, and only a link that polls hears that it wants to shrink.
+	peerMayHold := tx.peerLargeMap != 0 || tx.cut >= growAfter
+	again, rx.tooSmall = rx.large.used || tx.large.used || tx.large.count+rx.large.count > 0 || peerMayHold, 0
 	for _, b := range [...]*borrowing{&rx.large, &tx.large} {
 		b.used, b.refused = false, false
 		l.updateShare(b)

@@ -46,6 +46,8 @@ type sender struct {
 	peerLargeMap         uint64
 	// padding bounds the frames that may still be sent only to fill the peer's large receives.
 	padding int
+	// cut counts the frames with flagMore since all were credited, and lastCut is the number of the last.
+	cut, lastCut uint64
 	// owesOpen says that the frame with flagOpen is due, and peerOpen that the peer's has come.
 	owesOpen, peerOpen bool
 }
@@ -111,6 +113,7 @@ func (l *Link) Send(flags Flags, offset uint64, bufs [][]byte) (n int, ok bool) 
 	}
 	if size > room {
 		size, flags = room, flags|flagMore
+		l.tx.cut, l.tx.lastCut = l.tx.cut+1, l.kept.sent
 	}
 	var o op
 	wr := l.add(size, flags, &o)

@@ -187,6 +187,28 @@ func TestTickServesAPathThatNobodyCalls(t *testing.T) {
 	}
 }
 
+func TestWriterThatMakesNoCallFreesThePeersLargeReceives(t *testing.T) {
+	t.Parallel()
+	a, b, _ := connect(t, faulty.Profile{})
+	eventually(t, "the pool has large buffers", func() bool {
+		warm, _ := b.link.Pool().BorrowReady(b.memory.Device, link.LargeSize)
+		if warm.Held() {
+			t.Cleanup(warm.Release)
+		}
+		return warm.Held()
+	})
+	reserved, buf := b.Counters().RegisteredBytes, make([]byte, 20<<10)
+	for sent := 0; sent < len(buf); {
+		n, _ := a.Write([][]byte{buf[sent:]}, uint64(sent))
+		sent += n
+	}
+	for got := 0; got < len(buf); {
+		n, _ := b.Read(buf, uint64(got))
+		got += n
+	}
+	eventually(t, "the reader has given back all", func() bool { return b.Counters().RegisteredBytes == reserved })
+}
+
 func TestHungDriverHoldsUpNoCall(t *testing.T) {
 	a, b, card := connect(t, faulty.Profile{})
 	b.write(t, "x", 0)
