@@ -81,6 +81,9 @@ func (l *Link) Trim() (again bool) {
 			l.giveBack(&tx.large, buf)
 		}
 		tx.spare = nil
+		for l.kept.buffers > 0 { // their credits may never come
+			l.giveBack(&tx.large, l.evict())
+		}
 		l.kept.trim()
 	}
 	if l.kept.credited > tx.lastCut {

@@ -353,6 +353,29 @@ func forged(h header, payload string) []byte {
 }
 
 // The peer sends much and reads nothing, so credit frames go out between the frames that are kept.
+func TestFramesThatAreNeverCreditedKeepNoLargeBuffers(t *testing.T) {
+	a, b := plainPair(t)
+	reserved := a.RegisteredBytes()
+	check(t, "a frame is large", func() bool {
+		b.takeAll()
+		a.poll()
+		return a.write(64<<10) > SmallSize
+	})
+	for range 3 {
+		a.Confirm()
+		a.poll()
+		a.poll()
+		a.Trim()
+	}
+	if got := a.RegisteredBytes(); got != reserved {
+		t.Errorf("it holds %d bytes, want %d", got, reserved)
+	}
+	a.Lose(net.ErrClosed)
+	if got := a.PassOn(nil); len(got) <= SmallSize || !bytes.Equal(got, stretch(a.sent-uint64(len(got)), len(got))) {
+		t.Errorf("%d wrong bytes were passed on", len(got))
+	}
+}
+
 func TestInlineFramesAreKeptUntilTheyAreCredited(t *testing.T) {
 	for _, sendDepth := range []int{2, DefaultDepth} {
 		a, b := connectWith(t, faulty.Profile{}, Config{RecvDepth: DefaultDepth, SendDepth: sendDepth}, 32<<20)
