@@ -256,10 +256,6 @@ func (l *listener) hold(c *connection) {
 			defer l.mu.Unlock()
 			return c.held == nil
 		})
-		// A dialer may be done with its join, and with its stream, while this end still installs the path.
-		for c.admitting.Load() > 0 && ctx.Err() == nil {
-			time.Sleep(time.Millisecond)
-		}
 		l.mu.Lock()
 		late := l.release(c)
 		l.mu.Unlock()
@@ -285,10 +281,8 @@ func (l *listener) release(c *connection) bool {
 	return true
 }
 
-// joined follows each new path of c.
+// joined follows each new path of c. It needs mu.
 func (l *listener) joined(c *connection, t Transport) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	if c.joinedBy != 0 {
 		return
 	}

@@ -9,8 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"go.uber.org/atomic"
-
 	"github.com/sluice-rdma/sluice/internal/desk"
 	"github.com/sluice-rdma/sluice/internal/hostaddr"
 	"github.com/sluice-rdma/sluice/internal/path"
@@ -24,8 +22,6 @@ import (
 
 // An admitter is the listener's part of a connection.
 type admitter struct {
-	// admitting counts the RDMA paths that have been admitted, and neither installed nor given up.
-	admitting atomic.Int32
 	// answering says that a goroutine answers an Ask. The connection's mu guards it.
 	answering bool
 
@@ -158,9 +154,7 @@ func (a *acceptor) Admit(r setup.Request) (setup.Admission, error) {
 	if refusal := c.vacate(); refusal != 0 {
 		return setup.Admission{}, refusal
 	}
-	c.admitting.Inc()
 	return setup.Admission{
-		Done:  func() { c.admitting.Dec() },
 		Claim: setup.Claim{Proof: secret.Proof(wire.Listener, epoch, r.Remote, r.Local)},
 		Established: func(p *setup.Path) {
 			ctx, cancel := context.WithTimeout(context.Background(), demandLimit)

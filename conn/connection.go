@@ -106,6 +106,12 @@ func (c *connection) reset() {
 
 // install gives the stream a path, which it takes even if it fails. uid is the peer's, or -1.
 func (c *connection) install(t Transport, p path.Path, uid int, direct bool) error {
+	// A dial returns as soon as this end's path has started. Neither the dialer's next connection nor
+	// the end of this one may reach the listener before it has queued this one.
+	if l := c.listener; l != nil {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+	}
 	c.mu.Lock()
 	c.reportLeaving()
 	// Only a connection of the network "sluice" can have a proxy between its ends.

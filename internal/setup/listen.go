@@ -34,8 +34,6 @@ type Request struct {
 type Admission struct {
 	Claim       Claim
 	Established func(*Path)
-	// Done, if not nil, is called last, however the handshake has ended.
-	Done func()
 }
 
 // maxAnswering bounds the requests that one address handles at once.
@@ -199,9 +197,6 @@ func (l *binding) answer(ep verbs.Endpoint, params verbs.ConnParams) {
 		}
 		rejectWith(ep, why.encode(mtuOf(port)))
 		return
-	}
-	if admission.Done != nil {
-		defer admission.Done()
 	}
 	path, err := newPath(ep, &l.cfg, mtuOf(port))
 	if err != nil {
