@@ -87,9 +87,12 @@ func swallowed(t *testing.T) (a, b *end) {
 		return false
 	})
 	a.ep.Cut()
-	if n, _ := b.fast.Read(make([]byte, size), uint64(b.got)); n != size {
-		t.Fatalf("the peer's device lost %d bytes", n)
-	}
+	lost := 0
+	eventually(t, "the peer's device has lost it all", func() bool {
+		n, _ := b.fast.Read(make([]byte, size), uint64(b.got+lost))
+		lost += n
+		return lost == size
+	})
 	a.fast.Fail(errGivenUp)
 	awaitNoPath(a)
 	return a, b
