@@ -109,7 +109,14 @@ func (p *Path) Start(changed func()) {
 type handler Path
 
 // Completions is not called for a channel that is claimed, but for an event that was on its way.
-func (h *handler) Completions() { h.bell.Ring() }
+// Nobody may be waiting for it, so it starts the tick too.
+func (h *handler) Completions() {
+	h.bell.Ring()
+	go func() {
+		h.mu.Lock()
+		(*Path)(h).unlock()
+	}()
+}
 
 func (h *handler) Event(ev verbs.Event) {
 	switch ev.Kind {

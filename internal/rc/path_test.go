@@ -209,6 +209,18 @@ func TestWriterThatMakesNoCallFreesThePeersLargeReceives(t *testing.T) {
 	eventually(t, "the reader has given back all", func() bool { return b.Counters().RegisteredBytes == reserved })
 }
 
+func TestCompletionThatNobodyWaitsForIsSeen(t *testing.T) {
+	t.Parallel()
+	a, _, _ := connect(t, faulty.Profile{})
+	eventually(t, "it has stopped ticking", func() bool {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		return !a.ticking
+	})
+	a.link.Endpoint().(*faulty.Endpoint).Break(verbs.RetryExceeded)
+	eventually(t, "the path is lost", func() bool { return a.Err() != nil })
+}
+
 func TestHungDriverHoldsUpNoCall(t *testing.T) {
 	a, b, card := connect(t, faulty.Profile{})
 	b.write(t, "x", 0)
