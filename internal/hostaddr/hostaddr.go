@@ -58,13 +58,6 @@ func Neighbours(addr netip.Addr) (own []netip.Addr) {
 	return own
 }
 
-// Forget makes the next call ask the kernel.
-func Forget() {
-	mu.Lock()
-	defer mu.Unlock()
-	fetched = time.Time{}
-}
-
 func convert(addrs []net.Addr) (ips []netip.Addr) {
 	for _, a := range addrs {
 		if n, ok := a.(*net.IPNet); ok {
